@@ -1,0 +1,61 @@
+"""Results on stdout; progress and warnings on stderr. Users' text is never read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL_CHARACTERS = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+}
+_PIPED_WIDTH = 200
+
+
+def plain(value: object) -> str:
+    """``value`` as text that cannot steer the terminal."""
+    return str(value).translate(_CONTROL_CHARACTERS)
+
+
+def say(message: object = "", *, style: str = "") -> None:
+    """Print a line of results."""
+    Console(soft_wrap=True).print(Text(plain(message), style))
+
+
+def warn(message: object) -> None:
+    """Print a warning."""
+    Console(stderr=True, soft_wrap=True).print(Text(f"Warning: {plain(message)}", "yellow"))
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Print a table, with floats to four significant digits."""
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(Text(plain(column)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    if title:
+        say(f"\n{title}", style="bold")
+    Console(width=None if Console().is_terminal else _PIPED_WIDTH).print(table)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    return "" if value is None else plain(value)
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Show a bar. Yields a function that takes how much is done, and out of how much."""
+    columns = TextColumn(description, markup=False), BarColumn(), MofNCompleteColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns, TimeRemainingColumn(elapsed_when_finished=True), console=console
+    ) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,1 @@
+"""The Simple-OA task and the small DDPG behind ``postgame demo``."""

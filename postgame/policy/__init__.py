@@ -1,0 +1,1 @@
+"""Capture a torch callable as a graph, and replay it."""

@@ -1,0 +1,1 @@
+"""The run format: schema, writing and reading."""

@@ -1,0 +1,83 @@
+"""What an agent sees and does, and the names that tables use for both."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from postgame.errors import InputError
+from postgame.store.spaces import Space
+
+HEADS = ("q_values", "logits", "action", "value", "critic")
+"""The heads that can be watched. The first one present is a run's default."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """A run's spaces, with the user's names for features and actions where given."""
+
+    observation_space: Space
+    action_space: Space
+    feature_names: tuple[str, ...] | None = None
+    action_names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_names("feature_names", self.feature_names, self.observation_space.size)
+        discrete = self.action_space.kind == "discrete"
+        n_actions = int(self.action_space.n_choices) if discrete else self.action_space.size
+        _check_names("action_names", self.action_names, n_actions)
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """One name for each number in an observation, leaf by leaf in C order."""
+        if self.feature_names is not None:
+            return self.feature_names
+        return tuple(
+            _element(".".join(path) or "observation", index)
+            for path, leaf in self.observation_space.leaves
+            for index in np.ndindex(leaf.shape)
+        )
+
+    @cached_property
+    def actions(self) -> tuple[str, ...]:
+        """One name for each choice of a Discrete space, or each component of any other."""
+        space = self.action_space
+        if self.action_names is not None:
+            return self.action_names
+        if space.kind == "discrete":
+            return tuple(f"action {int(space.bounds[0]) + i}" for i in range(int(space.n_choices)))
+        if space.size == 1:
+            return ("action",)
+        return tuple(_element("action", index) for index in np.ndindex(space.shape))
+
+    def outputs(self, head: str, n_outputs: int) -> tuple[str, ...]:
+        """Names for the ``n_outputs`` columns that ``head`` returns."""
+        space = self.action_space
+        if head == "action":
+            if space.kind == "discrete" and n_outputs == 1:
+                return ("action",)
+            if n_outputs == len(self.actions):
+                return self.actions
+        elif head in ("q_values", "logits", "probabilities"):
+            if space.kind != "multi_discrete":
+                return self.actions
+            parts = zip(self.actions, space.bounds[0].flat, space.n_choices.flat, strict=True)
+            return tuple(f"{name}={low + i}" for name, low, n in parts for i in range(n))
+        return (head,) if n_outputs == 1 else tuple(f"{head}[{i}]" for i in range(n_outputs))
+
+
+def _element(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{','.join(map(str, index))}]" if index else name
+
+
+def _check_names(option: str, names: tuple[str, ...] | None, n_expected: int) -> None:
+    if names is None:
+        return
+    if len(names) != n_expected:
+        raise InputError(f"{option} has {len(names)} names, but the space needs {n_expected}.")
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InputError(f"{option} repeats {repeated[0]!r}. Give each one its own name.")
