@@ -1,0 +1,207 @@
+"""Let a batched policy drive fresh episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import gymnasium
+import numpy as np
+
+from postgame.errors import InputError
+from postgame.store.signature import Signature
+from postgame.store.spaces import Array, Nested, Space
+
+Env: TypeAlias = "gymnasium.Env[Any, Any]"
+EnvFactory: TypeAlias = Callable[[], Env]
+EnvLike: TypeAlias = "Env | EnvFactory | str"
+
+MAX_STEPS = 10_000
+"""Where an episode is cut if the environment has not ended it."""
+
+_N_LOCKSTEP = 64
+_N_LOCKSTEP_FRAMES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """One episode per seed, in the order of the seeds.
+
+    Attributes
+    ----------
+    returns, lengths
+        Shape (episode,).
+    successes
+        Shape (episode,): the last ``info["is_success"]``. None unless every episode gave one.
+    n_cut
+        How many episodes were still going at ``max_steps``.
+    states, episodes
+        With ``keep_states``, the observations acted on, episode after episode, and each one's
+        position among the seeds.
+    """
+
+    returns: Array
+    lengths: Array
+    successes: Array | None
+    n_cut: int
+    states: Nested | None = None
+    episodes: Array | None = None
+
+
+@dataclass(frozen=True)
+class _Borrowed:
+    """The factory of a user's own environment, which exists once and is theirs to close."""
+
+    env: Env
+
+    def __call__(self) -> Env:
+        return self.env
+
+
+def env_factory(env: EnvLike) -> EnvFactory:
+    """Turn an environment, its Gymnasium id or a function that makes one into such a function."""
+    if isinstance(env, str):
+        return partial(_make, env)
+    if isinstance(env, gymnasium.Env):
+        return _Borrowed(env)
+    if not callable(env):
+        raise InputError(
+            f"env is a {type(env).__name__}. Pass one Gymnasium environment, its id, or a "
+            "function that makes one."
+        )
+    return env
+
+
+def _make(env_id: str) -> Env:
+    try:
+        return gymnasium.make(env_id, disable_env_checker=True)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(
+            f"The environment {env_id!r} cannot be made: {error} If a package registers it, "
+            "write its id as 'package:Name-v0'."
+        ) from error
+
+
+def _open(make_env: EnvFactory, stack: ExitStack) -> Env:
+    env = make_env()
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(
+            f"The env function returned a {type(env).__name__}. It has to return one Gymnasium "
+            "environment, not a vector of them."
+        )
+    if not isinstance(make_env, _Borrowed):
+        stack.callback(env.close)
+    return env
+
+
+def env_spaces(make_env: EnvFactory) -> tuple[Space, Space]:
+    """The observation and action spaces of the environments that ``make_env`` makes."""
+    with ExitStack() as stack:
+        env = _open(make_env, stack)
+        return Space.from_gymnasium(env.observation_space), Space.from_gymnasium(env.action_space)
+
+
+def check_env(make_env: EnvFactory, signature: Signature) -> None:
+    """Refuse an environment whose observations or actions are not laid out as the policy's."""
+    expected = signature.observation_space, signature.action_space
+    for what, got, own in zip(("observations", "actions"), env_spaces(make_env), expected):  # noqa: B905
+        if _layout(got) != _layout(own):
+            raise InputError(
+                f"The environment's {what} are {got}, but the policy's are {own}. Pass the "
+                "environment that was recorded, with the same wrappers."
+            )
+
+
+def _layout(space: Space) -> list[tuple[object, ...]]:
+    return [
+        (path, leaf.shape, leaf.n_choices.tolist() if "discrete" in leaf.kind else None)
+        for path, leaf in space.leaves
+    ]
+
+
+def rollout(
+    act: Callable[[Nested], Nested],
+    make_env: EnvFactory,
+    seeds: Iterable[int],
+    *,
+    max_steps: int = MAX_STEPS,
+    keep_states: bool = False,
+) -> Rollout:
+    """Run one episode per seed, several in lockstep so that ``act`` is given batches."""
+    with ExitStack() as stack:
+        envs = [_open(make_env, stack)]
+        episodes = _Episodes(envs[0], [int(seed) for seed in seeds], max_steps, keep_states)
+        frames = any(leaf.is_image for _, leaf in episodes.observation_space.leaves)
+        while len(envs) < min(len(episodes.seeds), _N_LOCKSTEP_FRAMES if frames else _N_LOCKSTEP):
+            env = _open(make_env, stack)
+            if env.unwrapped is envs[0].unwrapped:
+                break
+            envs.append(env)
+        episodes.play(act, envs)
+    return episodes.result()
+
+
+class _Episodes:
+    """The bookkeeping of one rollout. An environment takes the next seed when it is free."""
+
+    def __init__(self, env: Env, seeds: list[int], max_steps: int, keep_states: bool) -> None:
+        if not seeds:
+            raise InputError("At least one episode is needed.")
+        self.observation_space = Space.from_gymnasium(env.observation_space)
+        self.action_space = Space.from_gymnasium(env.action_space)
+        self.seeds, self.max_steps, self.keep_states = seeds, max_steps, keep_states
+        self.returns, self.lengths = [0.0] * len(seeds), [0] * len(seeds)
+        self.successes: list[object] = [None] * len(seeds)
+        self.n_cut = 0
+        self.batches: list[list[Array]] = []
+        self.labels: list[int] = []
+
+    def play(self, act: Callable[[Nested], Nested], envs: list[Env]) -> None:
+        waiting = iter(enumerate(self.seeds))
+        live = [(env, i, env.reset(seed=seed)[0]) for env, (i, seed) in zip(envs, waiting)]  # noqa: B905
+        while live:
+            actions = self._decide(act, live)
+            going = []
+            for (env, i, _), action in zip(live, actions, strict=True):
+                observation, reward, terminated, truncated, info = env.step(action)
+                self.returns[i] += float(reward)
+                self.lengths[i] += 1
+                if not (terminated or truncated or self.lengths[i] >= self.max_steps):
+                    going.append((env, i, observation))
+                    continue
+                self.n_cut += not (terminated or truncated)
+                self.successes[i] = info.get("is_success")
+                if (following := next(waiting, None)) is not None:
+                    going.append((env, following[0], env.reset(seed=following[1])[0]))
+            live = going
+
+    def _decide(self, act: Callable[[Nested], Nested], live: list[tuple[Env, int, Any]]) -> Any:
+        """One action for each live environment."""
+        seen, done = self.observation_space, self.action_space
+        if seen.children:
+            columns = zip(*(seen.split(observation) for _, _, observation in live), strict=True)
+            leaves = [np.array(column) for column in columns]
+        else:
+            leaves = [np.array([observation for _, _, observation in live])]
+        if self.keep_states:
+            self.batches.append([leaf.copy() for leaf in leaves])
+            self.labels += [i for _, i, _ in live]
+        parts = [
+            np.asarray(part, leaf.dtype).reshape(len(live), *leaf.shape)
+            for part, (_, leaf) in zip(done.split(act(seen.join(leaves))), done.leaves, strict=True)
+        ]
+        return map(done.join, zip(*parts, strict=True)) if done.children else parts[0]
+
+    def result(self) -> Rollout:
+        told = all(success is not None for success in self.successes)
+        successes = np.array(self.successes, bool) if told else None
+        totals = np.array(self.returns), np.array(self.lengths), successes, self.n_cut
+        if not self.keep_states:
+            return Rollout(*totals)
+        labels = np.array(self.labels)
+        order = np.argsort(labels, kind="stable")
+        leaves = [np.concatenate(parts)[order] for parts in zip(*self.batches, strict=True)]
+        return Rollout(*totals, self.observation_space.join(leaves), labels[order])
