@@ -1,0 +1,112 @@
+"""A panel: one figure, defined once, and all the rows from which selectors choose what it shows."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import polars as pl
+import polars.selectors as cs
+from numpy.typing import NDArray
+from PIL import Image
+
+from postgame.report.theme import CHECKPOINT, CONFIG, Chart
+
+Tables: TypeAlias = Mapping[str, pl.DataFrame]
+
+TASK = ("run", "head", "step")
+"""The columns that tell a method's tasks apart."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Panel:
+    """One card of a page.
+
+    Each of its frames is filtered on those columns of ``by`` that it has. The first of them
+    (of ``data``, ``table``, ``listing``, ``notes``) gives the choices, in order of appearance.
+
+    Attributes
+    ----------
+    name
+        Unique on the page, and fit for a file name.
+    chart
+        Built on `theme.source`, with the rows of each dataset in ``data``.
+    table
+        Shown as a table.
+    listing
+        Code or rules to read and download: ``filename``, ``text``.
+    notes
+        Sentences above the figure: ``text``, and optionally ``tone`` (good, warning or plain).
+    method
+        The method whose evidence, warnings and failures belong beside this figure.
+    half
+        Whether it shares its row with another panel.
+    """
+
+    name: str
+    section: str
+    title: str
+    caption: str = ""
+    chart: Chart | None = None
+    data: Tables = field(default_factory=dict)
+    by: tuple[str, ...] = ()
+    table: pl.DataFrame | None = None
+    listing: pl.DataFrame | None = None
+    notes: pl.DataFrame | None = None
+    method: str | None = None
+    half: bool = False
+
+    @property
+    def frames(self) -> dict[str, pl.DataFrame]:
+        """All its frames, by name. The one that gives the choices is first."""
+        parts = {"_table": self.table, "_listing": self.listing, "_notes": self.notes}
+        return {**self.data, **{name: part for name, part in parts.items() if part is not None}}
+
+    def choose(self, **wanted: object) -> dict[str, Any]:
+        """What the selectors settle on: ``wanted`` if present, else the first, or the last step."""
+        rows = next(iter(self.frames.values()))
+        chosen = {}
+        for column in (column for column in self.by if column in rows.columns):
+            options = rows[column].unique(maintain_order=True).to_list() or [None]
+            if column == "step":
+                options.sort(reverse=True)
+            found = column in wanted and wanted[column] in options
+            chosen[column] = wanted[column] if found else options[0]
+            rows = matching(rows, {column: chosen[column]})
+        return chosen
+
+    def figure(self, **wanted: object) -> Chart:
+        """The chart with the rows of one choice in it, ready to show or save."""
+        assert self.chart is not None
+        chosen = self.choose(**wanted)
+        return fill(self.chart, **{name: matching(v, chosen) for name, v in self.data.items()})
+
+
+def matching(frame: pl.DataFrame, values: Mapping[str, object]) -> pl.DataFrame:
+    """The rows that have these values, in those of the columns that ``frame`` has."""
+    tests = [pl.col(name).eq_missing(pl.lit(v)) for name, v in values.items() if name in frame]
+    return frame.filter(*tests) if tests else frame
+
+
+def fill(chart: Chart, **frames: pl.DataFrame) -> Chart:
+    """A themed copy of ``chart`` that carries its datasets."""
+    filled: Chart = chart.copy(deep=False)
+    filled["config"] = CONFIG
+    filled["datasets"] = {CHECKPOINT: []} | {name: _rows(frame) for name, frame in frames.items()}
+    return filled
+
+
+def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    """JSON has no NaN or infinity: they become null, which a chart leaves out."""
+    return frame.with_columns(pl.when(cs.float().is_finite()).then(cs.float())).to_dicts()
+
+
+def image_url(pixels: NDArray[np.uint8]) -> str:
+    """Grey, RGB or RGBA pixels, (height, width[, channel]), as the ``url`` of an image mark."""
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,108 @@
+"""The look that all figures share, and the pieces from which they are built."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, TypeAlias
+
+import altair as alt
+
+Chart: TypeAlias = (
+    alt.Chart
+    | alt.LayerChart
+    | alt.FacetChart
+    | alt.ConcatChart
+    | alt.HConcatChart
+    | alt.VConcatChart
+)
+
+WIDE = 860
+"""The width of a plot that fills a panel, with room left for its axis and a legend."""
+HALF = 400
+"""The width of a plot in a panel that shares its row."""
+HEIGHT = 220
+
+INK = "#1c2330"
+MUTED = "#667085"
+FAINT = "#cbd2dc"
+BLUE = "#2563c9"
+ORANGE = "#e07b1a"
+GREEN = "#14966b"
+RED = "#d0393e"
+PURPLE = "#8456c9"
+PALETTE = (
+    *(BLUE, ORANGE, GREEN, RED, PURPLE, "#1aa7c4", "#d65fa6", "#8a6a3f", "#9aa81c", "#4b5768"),
+    *("#8fb4f0", "#f3bc7e", "#7fd1b0", "#ef9a9c", "#c3a9ec", "#8fdbe9", "#efb3d6", "#c9ad87"),
+)
+"""Eighteen colours: one for each action of an Atari game."""
+DIVERGING = (BLUE, "#f7f7f7", RED)
+"""Against, neutral, for."""
+NUMBER = ".4~g"
+"""The format of a measured number in a tooltip."""
+CHECKPOINT = "checkpoint"
+"""The dataset that holds the step which the report's slider is on."""
+
+_TEXT = {"labelColor": MUTED, "labelFontSize": 11, "titleColor": MUTED, "titleFontSize": 11}
+CONFIG: dict[str, Any] = {
+    "font": "Helvetica Neue, Helvetica, Arial, sans-serif",
+    "background": "white",
+    "padding": 6,
+    "view": {"stroke": None, "continuousWidth": HALF, "continuousHeight": HEIGHT},
+    "title": {
+        **{"anchor": "start", "frame": "group", "color": INK, "fontSize": 12, "fontWeight": 600},
+        **{"subtitleColor": MUTED, "subtitleFontSize": 11, "offset": 8},
+    },
+    "axis": {
+        **_TEXT,
+        **{"domainColor": FAINT, "tickColor": FAINT, "gridColor": "#eef1f5", "tickSize": 4},
+        **{"titleFontWeight": 400, "titlePadding": 8, "labelLimit": 170, "labelPadding": 4},
+    },
+    "axisY": {"domain": False, "ticks": False, "labelPadding": 6},
+    "axisYQuantitative": {"tickCount": 5},
+    "axisXQuantitative": {"grid": False, "labelSeparation": 8},
+    "axisYDiscrete": {"labelColor": INK},
+    "legend": {**_TEXT, "labelColor": INK, "titleFontWeight": 400, "labelLimit": 150},
+    "header": {**_TEXT, "labelColor": INK, "labelFontSize": 12, "labelFontWeight": 600},
+    "range": {"category": PALETTE, "diverging": DIVERGING, "heatmap": ["#f3f6fc", BLUE, "#0d2452"]},
+    "mark": {"color": BLUE},
+    "line": {"strokeWidth": 2, "strokeJoin": "round"},
+    "point": {"filled": True},
+    "text": {"color": INK, "fontSize": 11},
+    "rule": {"color": MUTED},
+    "facet": {"spacing": 18},
+    "concat": {"spacing": 18},
+}
+
+
+def source(name: str) -> alt.Chart:
+    """Start a chart of the dataset ``name``, whose rows arrive later."""
+    return alt.Chart(alt.NamedData(name=name))
+
+
+def step_axis(field: str = "step", title: str = "Training step") -> alt.X:
+    """The horizontal axis of anything that is drawn over training."""
+    axis = alt.Axis(format="~s", tickCount=8, tickMinStep=1)
+    return alt.X(f"{field}:Q", title=title, axis=axis, scale=alt.Scale(nice=False))
+
+
+def checkpoint_rule() -> alt.Chart:
+    """A layer that marks the slider's checkpoint, and lets a click on the plot move the slider."""
+    rule: alt.Chart = source(CHECKPOINT).mark_rule(color=INK, strokeDash=[4, 3], opacity=0.7)
+    return rule.encode(x=step_axis())
+
+
+def title_from(dataset: str, column: str) -> alt.Title:
+    """A title that is read from the first row shown, such as the units of the chosen run."""
+    rows = f"data({json.dumps(dataset)})"
+    return alt.Title(alt.ExprRef(f"length({rows}) ? {rows}[0][{json.dumps(column)}] : ''"))
+
+
+def tooltip(*labels: str, **numbers: str) -> list[alt.Tooltip]:
+    """Tooltips: columns to show as they are, then measured numbers as ``column="Title"``."""
+    return [
+        *(
+            alt.Tooltip(f"{label}:N", title=label.replace("_", " ").capitalize())
+            for label in labels
+        ),
+        *(alt.Tooltip(f"{name}:Q", title=title, format=NUMBER) for name, title in numbers.items()),
+    ]
