@@ -1,0 +1,68 @@
+"""A stored graph with its weights: checked first, then run as fast as is safe."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postgame.policy import operators
+from postgame.policy.fusion import FusedProgram
+from postgame.policy.graph import Graph, Spec, malformed, read_graph
+from postgame.policy.interpreter import Program, load_weights
+from postgame.policy.limits import check_cost
+from postgame.store.spaces import Array
+
+
+class Replay:
+    """The programs of one graph on one device.
+
+    Attributes
+    ----------
+    plain
+        Operator by operator, with gradients.
+    fused
+        The same function for finite inputs, faster.
+    """
+
+    def __init__(self, graph: Graph, weights: Sequence[Tensor], device: torch.device) -> None:
+        self.graph, self.weights = graph, weights
+        self.cost = check_cost(graph, 1)
+        self.plain = Program(graph, weights, device=device)
+        self.fused: Program = FusedProgram(graph, weights, device=device)
+        self._reads_sizes = any(node.op.startswith("sym_") for node in graph.nodes)
+        last = dict(graph.numbered).get(graph.output)
+        self.may_return_a_view = last is None or last.op in operators.LAYOUT | {"getitem"}
+        self._admitted: set[int] = set()
+
+    @classmethod
+    def load(
+        cls, data: Any, tensors: Mapping[str, Array], inputs: Sequence[Spec], device: torch.device
+    ) -> Replay:
+        """Check a stored graph against the limits, its tensors and the run's spaces."""
+        graph = read_graph(data)
+        if graph.inputs != tuple(inputs):
+            raise malformed("its inputs are not the run's observations")
+        graph = _shared(json.dumps(graph.to_json()))
+        check_cost(graph, 1)
+        return cls(graph, load_weights(graph, tensors), device)
+
+    def admit(self, n_rows: int) -> None:
+        """Check the limits for this batch size, on which a graph's sizes can depend in any way."""
+        if n_rows in self._admitted or self.graph.rowwise:
+            return
+        # Without arithmetic on sizes they can only grow with the batch, so a larger one vouches.
+        checked = n_rows if self._reads_sizes else 4 ** ((n_rows - 1).bit_length() + 1 >> 1)
+        if check_cost(self.graph, checked).n_outputs != self.cost.n_outputs:
+            raise malformed("its number of outputs depends on the batch size")
+        self._admitted.add(n_rows)
+
+
+@lru_cache(maxsize=32)
+def _shared(text: str) -> Graph:
+    """One object for equal graphs, so that checkpoints share the checking of their shapes."""
+    return read_graph(json.loads(text))
