@@ -1,0 +1,159 @@
+"""A sweep from start to end: read, arrange, score, test, estimate, decide."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+
+from postgame.analysis._sweep import shapes, significance, summary
+from postgame.analysis._sweep.caveats import caveats
+from postgame.analysis._sweep.design import Design, arrange
+from postgame.analysis._sweep.estimates import estimate
+from postgame.analysis._sweep.options import Fields, Procedure
+from postgame.analysis._sweep.result import SweepResult
+from postgame.analysis._sweep.scores import Cells, Scores, score_runs, tabulate
+from postgame.analysis._sweep.significance import Omnibus
+from postgame.analysis._sweep.sources import Source, read_sources
+from postgame.analysis._sweep.verdict import decide
+from postgame.errors import PostgameWarning
+from postgame.store.spaces import Array
+
+
+def sweep(
+    sources: Source | Iterable[Source],
+    *,
+    factor: str,
+    metric: str | None = None,
+    run: str | None = None,
+    block: str | None = None,
+    length: str | None = None,
+    decimal: str | None = None,
+    unit: str = "run",
+    score: str | None = None,
+    window: int | None = None,
+    baseline: str | float | None = None,
+    margin: float | None = None,
+    correction: str = "holm",
+    alpha: float = 0.05,
+    keep_unfinished: bool = False,
+    seed: int = 0,
+) -> SweepResult:
+    """Compare runs across the levels of a setting, and find the smallest level that will do.
+
+    Higher scores count as better. No observation is read.
+
+    Parameters
+    ----------
+    sources
+        Recorded runs, SB3 Monitor folders, CSV or Parquet files, folders or globs of these, or
+        polars frames with a row per episode.
+    factor
+        The config key or column that was varied. Labels such as ``1M`` order as numbers.
+    metric
+        The column of scores. For runs and Monitor folders: "score", "return" or "evaluation".
+    run
+        The column that tells runs apart, or "row" if each row is a run.
+    block
+        The column or config key that names the game; "file" for one per file; "none" to pool.
+    length
+        The column of episode lengths. It, ``metric``, ``run`` and ``block`` are otherwise found
+        by their usual names.
+    decimal
+        "." or ",", for a file whose numbers could be read either way.
+    unit
+        "run" tests one score per run. "episode" pools all episodes, as Sullivan and Longo (2023)
+        do, which finds differences where there are none. The verdict always rests on runs.
+    score
+        How a run is scored: "auc", the area under its learning curve per step (the default where
+        lengths are known); "mean"; "final"; or "rolling".
+    window
+        Episodes in the final window (default: the last tenth) or the rolling mean (default: 10).
+    baseline
+        The level that the others have to match. By default the largest.
+    margin
+        The loss of score that is acceptable; across games, as a share of each game's range.
+    correction
+        "holm" or "none", for Dunn's test.
+    alpha
+        The error rate of tests, bounds and intervals.
+    keep_unfinished
+        Whether to compare unfinished runs too.
+    seed
+        For the bootstrap.
+
+    Returns
+    -------
+    SweepResult
+        Its ``warnings`` are also issued as `PostgameWarning`.
+    """
+    fields = Fields(factor, metric, run, block, length, decimal)
+    procedure = Procedure(unit, score, window, margin, correction, alpha, seed)
+    cautions: list[str] = []
+    logs = read_sources(sources, fields, cautions)
+    design = arrange(logs, factor, baseline, keep_unfinished, cautions)
+    scores = score_runs(design, procedure, cautions)
+    cells = tabulate(design, scores.values, cautions)
+    cautions += caveats(design, scores, fields, procedure)
+    for caution in cautions:
+        warnings.warn(caution, PostgameWarning, stacklevel=2)
+    return _conclude(design, scores, cells, procedure, tuple(cautions))
+
+
+def omnibus_test(
+    design: Design, scores: Scores, cells: Cells, procedure: Procedure
+) -> tuple[Omnibus, list[Array] | Array]:
+    """The test that suits the unit and the games, and the data that it was given."""
+    if procedure.unit == "episode":
+        groups = [
+            np.concatenate([scores.rows[i] for i in np.flatnonzero(design.level_of == level)])
+            for level in range(len(design.levels))
+        ]
+        return significance.compare_groups(groups, procedure), groups
+    if not cells.raw:
+        return Omnibus(significance.NO_VARIATION, "The runs of each game score the same."), []
+    if cells.is_paired:
+        return significance.compare_blocks(cells.means, procedure), cells.means
+    return significance.compare_groups(cells.scores[0], procedure), cells.scores[0]
+
+
+def _conclude(
+    design: Design, scores: Scores, cells: Cells, procedure: Procedure, cautions: tuple[str, ...]
+) -> SweepResult:
+    omnibus, tested = omnibus_test(design, scores, cells, procedure)
+    p_values = significance.pair_p_values(omnibus, tested, procedure.correction)
+    estimates = None
+    if cells.raw:
+        estimates = estimate(cells, design.baseline, procedure.alpha, procedure.seed)
+    verdict = decide(design, cells, procedure)
+    levels = summary.levels_table(design, cells, estimates)
+    boxes, densities = shapes.distributions(design, scores, cells)
+    return SweepResult(
+        factor=design.factor,
+        metric=design.logs[0].metric,
+        score=scores.kind,
+        unit=procedure.unit,
+        baseline=design.levels[design.baseline],
+        margin=procedure.margin,
+        alpha=procedure.alpha,
+        seed=procedure.seed,
+        normalised=cells.is_normalised,
+        axis="step" if scores.in_steps else "episode",
+        n_blocks=len(design.blocks),
+        n_constant_blocks=len(cells.constant),
+        n_incomplete_blocks=len(cells.incomplete),
+        omnibus=omnibus,
+        smallest_adequate=verdict.smallest_adequate,
+        verdict=verdict.text + summary.memory_sentence(levels, verdict.smallest_adequate),
+        finding=summary.finding(omnibus, design.factor, procedure.alpha, cells.is_normalised),
+        method=summary.method(design, scores, cells, estimates, procedure),
+        warnings=cautions,
+        levels=levels,
+        pairs=summary.pairs_table(design, cells, p_values),
+        bounds=summary.bounds_table(design, verdict, estimates),
+        runs=summary.runs_table(design, scores, cells),
+        boxes=boxes,
+        densities=densities,
+        curves=shapes.curves(design, scores, cells, procedure.window),
+    )

@@ -1,0 +1,108 @@
+"""One run's episode scores, in the form that every kind of source is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from postgame.store.spaces import Array
+
+_MAX_NAMED = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Where each episode lies on the axis of training, and how many steps it stands for.
+
+    With several environments, episodes overlap and ``weight`` is less than ``end - start``.
+    """
+
+    start: Array
+    end: Array
+    weight: Array
+
+    @classmethod
+    def of_lengths(cls, lengths: Array, n_envs: int = 1) -> Spans:
+        """Episodes that follow each other in one of ``n_envs`` environments."""
+        end = np.cumsum(lengths, dtype=float) * n_envs
+        return cls(end - lengths * n_envs, end, lengths.astype(float))
+
+    @classmethod
+    def of_steps(cls, steps: Array) -> Spans:
+        """Scores taken at ``steps``. Those of one step share the stretch since the one before."""
+        marks, index, counts = np.unique(steps, return_inverse=True, return_counts=True)
+        start, end = np.concatenate([[0.0], marks[:-1]])[index], steps.astype(float)
+        return cls(start, end, (end - start) / counts[index])
+
+    def take(self, rows: Array) -> Spans:
+        """Some of the episodes."""
+        return Spans(self.start[rows], self.end[rows], self.weight[rows])
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """What is known of a run's replay buffer."""
+
+    capacity: float
+    n_stored: float
+    n_updates: int | None = None
+    transition_bytes: int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Log:
+    """One run.
+
+    Attributes
+    ----------
+    level, number
+        The factor's label, and its value if it is a number.
+    origin
+        The file or source that held it.
+    values
+        Each episode's score, in order of ending. Empty cells are left out and counted in
+        ``n_empty``; ``n_missed`` of them come after the last score, as they do after a crash.
+    spans, has_lengths
+        Where the episodes lie in steps, if known, and whether that is known well enough to weight
+        by it unasked.
+    finished
+        None where the source does not say.
+    """
+
+    name: str
+    level: str
+    number: float | None
+    block: str | None
+    origin: str
+    metric: str
+    values: Array
+    seed: str | None = None
+    spans: Spans | None = None
+    has_lengths: bool = False
+    n_empty: int = 0
+    n_missed: int = 0
+    finished: bool | None = None
+    config: Mapping[str, object] = field(default_factory=dict)
+    buffer: Buffer | None = None
+
+    @property
+    def reach(self) -> float:
+        """The step at which the last episode ended; without steps, the number of episodes."""
+        if self.spans is None or not len(self.values):
+            return len(self.values)
+        return float(self.spans.end.max())
+
+
+def listed(names: Iterable[object]) -> str:
+    """Names as a phrase, cut short if there are many."""
+    words = [str(name) for name in names]
+    if len(words) > _MAX_NAMED:
+        words[_MAX_NAMED:] = [f"{len(words) - _MAX_NAMED:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def counted(n: int, noun: str) -> str:
+    """``1 run``, ``2 runs``."""
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

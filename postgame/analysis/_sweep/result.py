@@ -1,0 +1,104 @@
+"""The answer of a sweep."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from importlib import import_module
+from typing import Any
+
+import polars as pl
+
+from postgame.analysis._result import Result
+from postgame.analysis._sweep.significance import Omnibus
+
+_TABLES = ("levels", "pairs", "bounds", "runs", "boxes", "densities", "curves")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SweepResult(Result):
+    """Runs compared across the levels of ``factor``.
+
+    Attributes
+    ----------
+    verdict, finding
+        In plain words: how far the factor can be lowered, and what the omnibus test found.
+    method
+        How the numbers were made, in a few sentences fit for a paper.
+    smallest_adequate
+        The smallest level shown to be within ``margin`` of ``baseline``, which may be the baseline
+        itself. None without a margin, or where the data cannot tell for the first smaller level.
+    normalised
+        Whether estimates, losses and the margin are shares of each game's range of run scores.
+    axis
+        What the ``x`` of ``curves`` counts: "step" or "episode".
+    levels
+        A row per level: its counts, mean, interquartile mean with an interval, and memory.
+    pairs
+        A row per pair ``a`` < ``b``: the post-hoc ``p``, and effect sizes of ``a`` against ``b``.
+    bounds
+        A row per level but the baseline: its loss with one-sided bounds, and its status.
+    runs
+        A row per run: its score, or why it was left out.
+    boxes, densities, curves
+        What the figures draw.
+    """
+
+    _figures = "sweep"
+
+    factor: str
+    metric: str
+    score: str
+    unit: str
+    baseline: str
+    margin: float | None
+    alpha: float
+    seed: int
+    normalised: bool
+    axis: str
+    n_blocks: int
+    n_constant_blocks: int
+    n_incomplete_blocks: int
+    omnibus: Omnibus
+    smallest_adequate: str | None
+    verdict: str
+    finding: str
+    method: str
+    warnings: tuple[str, ...]
+    levels: pl.DataFrame
+    pairs: pl.DataFrame
+    bounds: pl.DataFrame
+    runs: pl.DataFrame
+    boxes: pl.DataFrame
+    densities: pl.DataFrame
+    curves: pl.DataFrame
+
+    def tables(self) -> dict[str, pl.DataFrame]:
+        """The tidy tables, by the names of their Parquet files."""
+        omnibus = pl.DataFrame([asdict(self.omnibus)]).cast({pl.Null: pl.Float64})
+        omnibus = omnibus.cast(dict.fromkeys(("effect_measure", "post_hoc"), pl.String))
+        return {"sweep_omnibus": omnibus} | {f"sweep_{n}": getattr(self, n) for n in _TABLES}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the figures' numbers, as strict JSON."""
+        plain = {name: value for name, value in vars(self).items() if name not in _TABLES}
+        plain |= {"omnibus": asdict(self.omnibus), "warnings": list(self.warnings)}
+        return plain | {name: getattr(self, name).to_dicts() for name in _TABLES[:4]}
+
+    def to_markdown(self) -> str:
+        """The verdict and its tables as Markdown."""
+        return str(import_module("postgame.report.sweep_text").markdown(self))
+
+    def to_latex(self) -> str:
+        """The tables as LaTeX, for the ``booktabs`` package."""
+        return str(import_module("postgame.report.sweep_text").latex(self))
+
+    def save(self, out: str | os.PathLike[str], *, figures: str | None = None) -> str:
+        """Write the tables and the report into a folder or URL, and return the report's location.
+
+        ``figures`` is "png", "svg" or "pdf", to save each figure as a file too.
+        """
+        return str(import_module("postgame.report.sweep").write_sweep(self, out, figures))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.verdict!r})"

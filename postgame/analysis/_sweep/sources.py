@@ -1,0 +1,165 @@
+"""Find what the user's paths hold, and read each thing with its own reader."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import polars as pl
+
+from postgame.analysis._locations import address, locate
+from postgame.analysis._sweep import labels, monitor, recorded, tables
+from postgame.analysis._sweep.log import Log, listed
+from postgame.analysis._sweep.options import Fields
+from postgame.errors import InputError
+from postgame.run.run import Run, is_run, open_run
+
+Source: TypeAlias = str | os.PathLike[str] | Run | pl.DataFrame
+
+_PARQUET = (".parquet", ".pq")
+_TABLES = (".csv", ".tsv", *_PARQUET)
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_RANKED = re.compile(r"\d+\.monitor\.csv")
+_MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class _Item:
+    """A recorded run, a table, or the Monitor files of one run."""
+
+    kind: Literal["run", "table", "monitor"]
+    fs: Any
+    path: str
+    source: str
+    files: tuple[str, ...] = ()
+
+
+def read_sources(
+    sources: Source | Iterable[Source], fields: Fields, cautions: list[str]
+) -> list[Log]:
+    """Every run in ``sources``. What deserves a warning is added to ``cautions``."""
+    single = isinstance(sources, str | os.PathLike | Run | pl.DataFrame)
+    given: list[Any] = [sources] if single else list(sources)  # type: ignore[arg-type]
+    if not given:
+        raise InputError("No source was given. Pass runs, Monitor folders or tables.")
+    logs: list[Log] = []
+    found: dict[str, _Item] = {}
+    for i, source in enumerate(given, 1):
+        if isinstance(source, pl.DataFrame):
+            name = "table" if len(given) == 1 else f"table {i}"
+            logs += _blocked(tables.read_frame(source, name, fields, cautions), name, fields)
+        elif isinstance(source, Run | str | os.PathLike):
+            location = source.location if isinstance(source, Run) else os.fspath(source)
+            found |= {address(item.fs, item.path): item for item in _find(location, cautions)}
+        else:
+            raise InputError(
+                f"A {type(source).__name__} is not a source. Pass paths, runs or polars frames."
+            )
+    items = [found[key] for key in sorted(found, key=labels.natural)]
+    names = _short_names([item.path for item in items])
+    origins = _short_names([item.path if item.kind == "table" else item.source for item in items])
+    for item, name, origin in zip(items, names, origins, strict=True):
+        stem = posixpath.splitext(origin)[0] if item.kind == "table" else origin
+        logs += _blocked(_read(item, name, fields, cautions), stem, fields)
+        if len(logs) > tables.MAX_RUNS:
+            raise InputError(f"The sources hold over {tables.MAX_RUNS:,} runs. Compare fewer.")
+    return logs
+
+
+def _blocked(logs: list[Log], file: str, fields: Fields) -> list[Log]:
+    if fields.block not in ("file", "none"):
+        return logs
+    return [replace(log, block=file if fields.block == "file" else None) for log in logs]
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """Each path from the deepest folder that all of them share."""
+    absolute = [f"/{path.lstrip('/')}" for path in paths]
+    shared = posixpath.commonpath([posixpath.dirname(path) for path in absolute] or ["/"])
+    return [posixpath.relpath(path, shared) for path in absolute]
+
+
+def _read(item: _Item, name: str, fields: Fields, cautions: list[str]) -> list[Log]:
+    if item.kind == "table" and item.path.lower().endswith(_PARQUET):
+        with item.fs.open(item.path, "rb") as stream:
+            return tables.read_parquet(stream, name, fields, cautions)
+    if item.kind == "table":
+        with item.fs.open(item.path, "rt", encoding="utf-8-sig", newline="") as stream:
+            return tables.read_csv(stream, name, fields, cautions)
+    if item.kind == "monitor":
+        log = monitor.read_monitor(item.fs, list(item.files), name, fields)
+    else:
+        log = recorded.read_run(open_run(address(item.fs, item.path)), name, fields)
+    if fields.block in (None, "file", "none"):
+        return [log]
+    key = labels.find(log.config, fields.block or "", name)
+    if key is None and fields.block in tables.BLOCKS and log.block:
+        return [log]
+    key = key or labels.require(log.config, fields.block or "", name, "config key")
+    return [replace(log, block=labels.label_of(log.config[key]))]
+
+
+def _find(location: str, cautions: list[str]) -> Iterator[_Item]:
+    fs, root = locate(location)
+    paths = [root] if fs.exists(root) else fs.glob(root) if glob.has_magic(root) else []
+    if not paths:
+        raise InputError(f"{location} does not exist.")
+    for path in paths:
+        if not fs.isdir(path):
+            yield _file_item(fs, path)
+            continue
+        loose: list[str] = []
+        items = list(_walk(fs, path, path, loose, _MAX_DEPTH))
+        top = [file for file in loose if posixpath.dirname(file) == path]
+        if items and top:
+            cautions.append(
+                f"{location} holds runs, so the tables beside them were not read: "
+                f"{listed(map(posixpath.basename, top))}. Name them to include them."
+            )
+        items = items or [_Item("table", fs, file, path) for file in top or loose]
+        if not items:
+            raise InputError(f"{location} holds no recorded run, Monitor file, CSV or Parquet.")
+        yield from items
+
+
+def _file_item(fs: Any, path: str) -> _Item:
+    folder, name = posixpath.split(path)
+    if _RANKED.fullmatch(name):
+        ranks = [file for file in fs.ls(folder) if _RANKED.fullmatch(posixpath.basename(file))]
+        return _Item("monitor", fs, folder, folder, tuple(sorted(ranks, key=labels.natural)))
+    if name.endswith(monitor.SUFFIX):
+        return _Item("monitor", fs, folder if name == monitor.SUFFIX else path, folder, (path,))
+    if name.lower().endswith(_SPREADSHEETS):
+        raise InputError(f"{name} is a spreadsheet. Save its sheet as 'CSV UTF-8' and pass that.")
+    return _Item("run" if name.lower().endswith(".zip") else "table", fs, path, path)
+
+
+def _walk(fs: Any, folder: str, source: str, loose: list[str], depth: int) -> Iterator[_Item]:
+    """The runs in and below ``folder``. Tables that lie outside any run are added to ``loose``."""
+    entries = {
+        posixpath.basename(entry.rstrip("/")): entry for entry in fs.ls(folder, detail=False)
+    }
+    entries = {name: path for name, path in entries.items() if not name.startswith(".")}
+    if "zarr.json" in entries:
+        yield _Item("run", fs, folder, source)
+        return
+    if monitors := sorted((n for n in entries if n.endswith(monitor.SUFFIX)), key=labels.natural):
+        if len(monitors) > 1 and not all(map(_RANKED.fullmatch, monitors)):
+            raise InputError(
+                f"{folder} holds {listed(monitors)}, which may be environments of one run, several "
+                "runs, or evaluations. Name the files that hold training runs one by one."
+            )
+        yield _Item("monitor", fs, folder, source, tuple(entries[name] for name in monitors))
+        return
+    for name, path in entries.items():
+        if fs.isdir(path):
+            yield from _walk(fs, path, source, loose, depth - 1) if depth else ()
+        elif name.lower().endswith(_TABLES):
+            loose.append(path)
+        elif name.lower().endswith(".zip") and is_run(address(fs, path)):
+            yield _Item("run", fs, path, source)
