@@ -1,0 +1,147 @@
+"""When checkpoints are taken, and of what."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from postgame.errors import InputError, PostgameWarning
+from postgame.recorder.scribe import Scribe
+from postgame.store.signature import HEADS, Signature
+from postgame.store.snapshot import HeadSnapshot
+from postgame.store.spaces import Array, Nested
+
+if TYPE_CHECKING:
+    from postgame.policy.watch import WatchedHead
+
+NEVER = sys.maxsize
+_FIRST_INTERVAL = 5_000
+_PER_DOUBLING = 6
+_ACTING = ("q_values", "logits", "action")
+
+
+def next_checkpoint(step: int, every: int | None) -> int:
+    """The first scheduled step after ``step``.
+
+    By default the interval starts at 5,000 steps and doubles whenever the run does, from 60,000
+    on. So the number of checkpoints grows with the logarithm of the run's length.
+    """
+    if every is None:
+        every = _FIRST_INTERVAL << max(
+            0, (step // (_FIRST_INTERVAL * _PER_DOUBLING)).bit_length() - 1
+        )
+    return (step // every + 1) * every
+
+
+class Checkpointer:
+    """Snapshots the watched heads, and later measures each checkpoint against the actions taken.
+
+    ``due`` and ``agreement_due`` are the steps at which it next wants to be called.
+    """
+
+    def __init__(self, every: int | None, *, strict: bool) -> None:
+        self.functions: dict[str, tuple[Callable[..., Any], bool]] = {}
+        self.due = self.agreement_due = NEVER
+        self._every = every
+        self._strict = strict
+        self._heads: dict[str, WatchedHead] = {}
+        self._proven: set[str] = set()
+        self._measured: tuple[int, int, WatchedHead, HeadSnapshot] | None = None
+        self._serial = self._step = 0
+
+    def begin(self, scribe: Scribe, latest_step: int) -> None:
+        """Start on a newly opened run, with a checkpoint at its first row."""
+        self._serial, self._step = scribe.writer.state.n_serials, latest_step
+        self._measured, self.agreement_due = None, NEVER
+        self.due = 0 if self.functions else NEVER
+
+    def watch(self, functions: Mapping[str, Callable[..., Any]], *, vouched: bool) -> None:
+        """Add or replace heads."""
+        for name, function in functions.items():
+            self.functions[name] = function, vouched
+            self._heads.pop(name, None)
+            self._proven.discard(name)
+        self.due = 0
+
+    def take(self, scribe: Scribe, observations: Nested, actions: Array | None) -> None:
+        """Take a checkpoint now, probed on these rows."""
+        signature, step = scribe.writer.description.signature, scribe.n_steps
+        assert signature is not None
+        self.measure_agreement(scribe)
+        self.due = next_checkpoint(step, self._every)
+        names = [name for name in HEADS if name in self.functions]
+        taken = {name: self._snapshot(name, signature, observations, actions) for name in names}
+        snapshots = {name: snapshot for name, snapshot in taken.items() if snapshot is not None}
+        if not snapshots:
+            return
+        serial = self.add(scribe, step, step, snapshots)
+        if names[0] in _ACTING and names[0] in snapshots:
+            head = self._heads[names[0]]
+            self._measured = step, serial, head, snapshots[names[0]]
+            self.agreement_due = step + head.n_agreement_rows
+            if scribe.ring is not None:
+                self.agreement_due = min(self.agreement_due, step + scribe.ring.capacity // 2)
+
+    def _snapshot(
+        self, name: str, signature: Signature, observations: Nested, actions: Array | None
+    ) -> HeadSnapshot | None:
+        from postgame.policy.watch import WatchedHead
+
+        try:
+            if name not in self._heads:
+                function, vouched = self.functions[name]
+                self._heads[name] = WatchedHead(name, function, signature, vouched=vouched)
+            snapshot = self._heads[name].snapshot(observations, actions)
+        except Exception as error:
+            # A mistake in the set-up shows at once. A later mishap must not end a week's training.
+            if name not in self._proven:
+                del self.functions[name]
+                raise
+            if self._strict:
+                raise
+            _warn(f"This checkpoint lacks the {name} head, which raised {error!r}.")
+            return None
+        self._proven.add(name)
+        return snapshot
+
+    def add(
+        self, scribe: Scribe, step: int, training_step: int, heads: Mapping[str, HeadSnapshot]
+    ) -> int:
+        """Have a checkpoint written and committed. Gives its serial number."""
+        if not self._step <= step <= scribe.n_steps:
+            raise InputError(
+                f"A checkpoint cannot be added at step {step:,}. Add them in order, between the "
+                f"previous one ({self._step:,}) and the number of steps ({scribe.n_steps:,})."
+            )
+        serial, self._serial, self._step = self._serial, self._serial + 1, step
+        n_numbers = sum(t.size for head in heads.values() for t in head.tensors.values())
+        scribe.submit(lambda w: w.add_checkpoint(step, serial, training_step, heads), n_numbers)
+        scribe.order("commit", wait=False)
+        return serial
+
+    def measure_agreement(self, scribe: Scribe) -> None:
+        """Compare the latest checkpoint with the actions recorded since, if that is still to do."""
+        measured, stop = self._measured, min(self.agreement_due, scribe.n_steps)
+        self._measured, self.agreement_due = None, NEVER
+        if measured is None or scribe.ring is None or stop == measured[0]:
+            return
+        step, serial, head, snapshot = measured
+        try:
+            result = head.agreement(snapshot, *scribe.ring.copy(np.arange(step, stop)))
+        except Exception as error:
+            if self._strict:
+                raise
+            _warn(f"The checkpoint at step {step:,} was not compared with the actions: {error!r}.")
+            return
+        if result is not None:
+            # Filed under the present step, as all entries are, so that they stay in order.
+            now = scribe.n_steps
+            scribe.submit(lambda writer: writer.add_agreement(now, serial, result))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PostgameWarning, stacklevel=3)

@@ -1,0 +1,348 @@
+"""The recorder that users hold."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self, TypeVar, cast
+
+from postgame.errors import InputError, unknown
+from postgame.recorder import logs, provenance, shutdown
+from postgame.recorder.checkpointer import Checkpointer
+from postgame.recorder.intake import Batch, Info, Intake
+from postgame.recorder.opening import Spaces, as_names, local_path, open_writer, whole_number
+from postgame.recorder.ring import FIRST
+from postgame.store.signature import HEADS, Signature
+from postgame.store.snapshot import HeadSnapshot
+from postgame.store.sources import Location
+from postgame.store.spaces import Array, Nested
+from postgame.store.writer import is_vacant
+
+EnvT = TypeVar("EnvT")
+_DESCRIBED = (
+    *("env_id", "gamma", "n_step", "reward_scale", "replay_capacity"),
+    *("units", "refusal", "lossy", "source"),
+)
+
+
+class Recorder:
+    """Record a training run to a folder, without changing it.
+
+    Parameters
+    ----------
+    path
+        A local folder that does not exist yet, or is empty.
+    config
+        The hyperparameters: a dict, a dataclass or a Namespace.
+    feature_names, action_names
+        Names for each number in an observation, and for each action or action dimension.
+    checkpoint_every
+        Steps between checkpoints. By default 5,000, growing with the run.
+    observation_space, action_space
+        Gymnasium spaces, for a loop that uses `add` and not `wrap`.
+    env_id
+        The environment's name, where `wrap` cannot find it.
+    info_keys
+        Numeric entries of ``info`` to record at every step.
+    gamma, n_step, replay_capacity
+        The agent's discount, its n-step horizon and the size of its replay buffer.
+    reward_scale
+        What the trainer multiplies the recorded rewards by; 1 if it uses them as they are.
+    replay_every
+        Keep the draws of every this-many-th update. By default, of all.
+    resume
+        Carry on the run at ``path``, if there is one.
+    resume_step
+        Carry on from this step, and set the later ones aside. It implies ``resume``.
+    strict
+        Raise when the run cannot be written. By default training goes on, with a warning.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        config: object = None,
+        feature_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
+        checkpoint_every: int | None = None,
+        observation_space: Any = None,
+        action_space: Any = None,
+        env_id: str | None = None,
+        info_keys: Sequence[str] | None = None,
+        gamma: float | None = None,
+        n_step: int | None = None,
+        reward_scale: float | None = None,
+        replay_capacity: int | None = None,
+        replay_every: int | None = None,
+        resume: bool = False,
+        resume_step: int | None = None,
+        strict: bool = False,
+    ) -> None:
+        self.path: Path = local_path(path)
+        if not isinstance(resume, bool):
+            raise InputError(f"resume is {resume!r}. Pass True, and name a step with resume_step.")
+        every = whole_number(checkpoint_every, "checkpoint_every", least=1)
+        resume_step = whole_number(resume_step, "resume_step", least=0)
+        options = {
+            "config": None if config is None else provenance.config_to_json(config),
+            "env_id": env_id,
+            "info_keys": as_names(info_keys, "info_keys"),
+            "gamma": gamma,
+            "reward_scale": reward_scale,
+            "n_step": whole_number(n_step, "n_step", least=1),
+            "replay_capacity": whole_number(replay_capacity, "replay_capacity", least=1),
+            "replay_every": whole_number(replay_every, "replay_every", least=1),
+        }
+        self._spaces = Spaces(observation_space, action_space, feature_names, action_names)
+        self._checkpointer = Checkpointer(every, strict=strict)
+        self._intake = Intake(self._checkpointer, self._settle, strict=strict)
+        self._detach: list[Callable[[], None]] = []
+        self._n_wrapped = 0
+        self._created = is_vacant(self.path)
+        self._open(options, resume=resume or resume_step is not None, step=resume_step)
+
+    def _open(self, options: Mapping[str, Any], *, resume: bool, step: int | None = None) -> None:
+        writer, latest_checkpoint = open_writer(self.path, options, self._spaces, resume, step)
+        self._intake.begin(writer)
+        self._checkpointer.begin(self._intake.scribe, latest_checkpoint)
+        shutdown.guard(self)
+
+    @property
+    def id(self) -> str:
+        """The run's unique id."""
+        return self._intake.scribe.writer.description.id
+
+    @property
+    def n_steps(self) -> int:
+        """How many steps the run has. Save it with the model, to pass as ``resume_step``."""
+        return self._intake.scribe.n_steps
+
+    @property
+    def last_steps(self) -> Array:
+        """Each environment's latest step; -1 if its latest call was an autoreset, or before any."""
+        return self._intake.last_steps.copy()
+
+    @property
+    def closed(self) -> bool:
+        """Whether recording has ended."""
+        return self._intake.closed
+
+    def wrap(self, env: EnvT) -> EnvT:
+        """Give a Gymnasium environment or vector environment that records what ``env`` does.
+
+        Wrap last, so that the recorded observations are those that the agent is given.
+        """
+        from postgame.recorder.wrappers import wrap
+
+        self._intake.check_open()
+        wrapped = wrap(env, self._intake, self._n_wrapped)
+        self._spaces.declare(*wrapped.spaces)
+        description = self._intake.scribe.writer.description
+        signature = self._spaces.signature(description.signature)
+        self._amend(signature=signature, env_id=description.env_id or wrapped.env_id)
+        self._amend(units=wrapped.units)
+        self._n_wrapped += wrapped.n_envs
+        self._intake.count_envs(self._n_wrapped - 1)
+        return cast(EnvT, wrapped.env)
+
+    def watch(self, *, vouched: bool = False, **heads: Callable[..., Any]) -> None:
+        """Name the functions that checkpoints keep.
+
+        Parameters
+        ----------
+        vouched
+            The heads are known to be those that act, so poor agreement is put down to exploration.
+        **heads
+            Any of ``action``, ``q_values``, ``logits``, ``value`` and ``critic``. Each is a module
+            or a callable that takes a batch of recorded observations as tensors; a critic takes
+            actions too.
+        """
+        self._intake.check_open()
+        if not heads:
+            raise InputError("watch needs a head, as in rec.watch(q_values=network).")
+        for name, function in heads.items():
+            if name not in HEADS:
+                raise unknown("head", name, HEADS)
+            if not callable(function):
+                raise InputError(
+                    f"{name} is a {type(function).__name__}. Pass a module or function."
+                )
+        self._checkpointer.watch(heads, vouched=vouched)
+
+    def add(
+        self,
+        observation: Nested,
+        action: Any,
+        reward: Any,
+        next_observation: Nested,
+        terminated: Any,
+        truncated: Any,
+        *,
+        env_id: int = 0,
+        info: Info | None = None,
+        first: bool = False,
+    ) -> int:
+        """Record one transition, in a loop without `wrap`, and give its step.
+
+        ``next_observation`` is the episode's true last one when it ends. ``info`` supplies the
+        score and the ``info_keys``. A reset in mid-episode is noticed when ``observation`` is not
+        the previous ``next_observation``; ``first`` declares one where they might be equal.
+        """
+        mark = FIRST if first else 0
+        return self._intake.add(
+            observation, action, reward, next_observation, terminated, truncated, env_id, info, mark
+        )
+
+    def add_batch(self, *transitions: Any, **columns: Any) -> Array:
+        """Record several transitions, and give their steps.
+
+        Parameters
+        ----------
+        *transitions
+            The six arguments of `add`, each with a leading axis.
+        **columns
+            One value a row for any of ``env_ids`` (by default all 0), ``scores`` (NaN for none),
+            ``infos``, ``first``, ``midway`` (the episode began earlier) and ``next_known``.
+        """
+        return self._intake.add_batch(Batch(*transitions, **columns))
+
+    def checkpoint(self) -> None:
+        """Take a checkpoint, and return once it and every step so far are on disk."""
+        self._intake.check_open()
+        self._intake.checkpoint()
+        self.flush()
+
+    def add_checkpoint(
+        self, step: int, heads: Mapping[str, HeadSnapshot], *, training_step: int | None = None
+    ) -> None:
+        """Add a checkpoint that was made elsewhere, for an import."""
+        self._intake.check_open()
+        trained = step if training_step is None else training_step
+        self._checkpointer.add(self._intake.scribe, int(step), int(trained), dict(heads))
+
+    def log(self, /, **scalars: Any) -> None:
+        """Record named numbers, such as a loss, at the current step."""
+        self._intake.check_open()
+        logs.log_scalars(self._intake.scribe, scalars)
+
+    def log_eval(self, returns: Any) -> None:
+        """Record the returns of evaluation episodes at the current step."""
+        self._intake.check_open()
+        logs.log_evaluation(self._intake.scribe, returns)
+
+    def log_replay(
+        self, steps: Any, *, priorities: Any = None, td_errors: Any = None, held_out: Any = None
+    ) -> None:
+        """Record which steps one update drew.
+
+        Parameters
+        ----------
+        steps
+            As given by `add` or `last_steps`; -1 for an entry that is no step of the run.
+        priorities, td_errors
+            One number for each step.
+        held_out
+            True for the steps that were drawn but not trained on.
+        """
+        self._intake.check_open()
+        logs.log_draw(self._intake.scribe, steps, priorities, td_errors, held_out)
+
+    def watch_replay(self, buffer: Any) -> None:
+        """Record the draws of a replay buffer like Stable-Baselines3's or CleanRL's."""
+        from postgame.recorder.replay_watch import watch
+
+        self._intake.check_open()
+        self._detach.append(watch(self, buffer))
+
+    def describe(self, **facts: Any) -> None:
+        """Set facts that become known later.
+
+        They are ``env_id``, ``gamma``, ``n_step``, ``reward_scale``, ``replay_capacity``,
+        ``units``, ``lossy``, ``source``, and ``refusal``: why the policy cannot be explained.
+        """
+        self._intake.check_open()
+        for name in facts:
+            if name not in _DESCRIBED:
+                raise unknown("fact", name, _DESCRIBED)
+        self._amend(**facts)
+
+    def _amend(self, **changes: Any) -> None:
+        writer = self._intake.scribe.writer
+        writer.description = provenance.amend(writer.description, changes)
+
+    def _settle(self, observations: Nested, actions: Array) -> Signature:
+        stored = self._intake.scribe.writer.description.signature
+        if stored is not None:
+            return stored
+        heads = {name: function for name, (function, _) in self._checkpointer.functions.items()}
+        signature = self._spaces.infer(observations, actions, heads)
+        self._amend(signature=signature)
+        return signature
+
+    def flush(self) -> None:
+        """Return once everything so far is on disk."""
+        self._intake.check_open()
+        self._intake.scribe.order("commit", wait=True)
+        self._intake.tell_fault()
+
+    def close(self, *, finished: bool = True) -> None:
+        """Take a last checkpoint and commit. ``finished`` says whether training ran to its end."""
+        if self.closed:
+            return
+        try:
+            self._intake.checkpoint()
+        finally:
+            self._stop(finished=finished)
+        self._intake.tell_fault(again=True)
+
+    def _stop(self, *, finished: bool) -> None:
+        scribe = self._intake.scribe
+        self._intake.closed = True
+        self._intake.interrupt()
+        try:
+            scribe.submit(lambda writer: setattr(writer.state, "finished", finished))
+            scribe.order("stop", wait=True)
+        finally:
+            shutdown.release(self)
+            while self._detach:
+                self._detach.pop()()
+
+    def reopen(self) -> None:
+        """Carry on after `close`, with the same heads and wrapped environments."""
+        if self.closed and not self._intake.forked:
+            self._open({}, resume=True)
+        self._intake.check_open()
+
+    def discard(self) -> None:
+        """Stop, and delete the run if this recorder began it."""
+        if not self.closed:
+            self._stop(finished=False)
+        if self._created and not self._intake.forked:
+            shutil.rmtree(self.path, ignore_errors=True)
+            self._created = False
+
+    def _seal(self) -> None:
+        self._intake.scribe.order("seal", wait=True)
+
+    def _disown(self) -> None:
+        self._intake.closed = self._intake.forked = True
+        self._intake.interrupt()
+        self._intake.scribe.writer.lock.disown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        exited = isinstance(error, SystemExit) and not error.code
+        if error is not None and self._created and not self.n_steps:
+            self.discard()  # An empty run would only be in the way of the next attempt.
+        else:
+            self.close(finished=error is None or exited)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Recorder cannot be pickled or copied. Keep it out of what you save.")

@@ -1,0 +1,105 @@
+"""Find out which wrappers change the numbers that the recorder sees."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+
+from postgame.store.description import Units
+
+_REWARDS = {
+    "ClipReward": "clipped",
+    "ClipRewardEnv": "clipped",
+    "NormalizeReward": "normalised",
+    "TransformReward": "transformed",
+    "RewardWrapper": "transformed",
+    "EpisodicLifeEnv": "per life",
+    "AtariVectorEnv": "possibly clipped",
+}
+_OBSERVATIONS = {
+    "NormalizeObservation": "normalised",
+    "RescaleObservation": "rescaled",
+    "ScaledFloatFrame": "rescaled",
+    "TransformObservation": "transformed",
+}
+_STATISTICS = ("RecordEpisodeStatistics", "Monitor", "VecMonitor")
+
+
+def units_from_names(names: Iterable[str]) -> Units:
+    """The units under wrappers with these class names, outermost first."""
+    observations: list[str] = []
+    rewards: list[str] = []
+    score: list[str] = []
+    for name in reversed(list(names)):
+        if name in _OBSERVATIONS:
+            observations.append(_OBSERVATIONS[name])
+        if name in _REWARDS:
+            rewards.append(_REWARDS[name])
+        if name in _STATISTICS:
+            score = list(rewards)
+    return Units(*(tuple(dict.fromkeys(words)) for words in (observations, rewards, score)))
+
+
+def units_of(env: Any) -> Units:
+    """The units of a Gymnasium environment or vector environment."""
+    names, base = wrapper_names(env), env.unwrapped
+    if isinstance(base, gymnasium.vector.SyncVectorEnv):
+        names += wrapper_names(base.envs[0])
+    elif isinstance(base, gymnasium.vector.AsyncVectorEnv):
+        names += _printed_names(base)
+    elif is_ale_vector(base):
+        names += _ale_names(base)
+    return units_from_names(names)
+
+
+def is_ale_vector(env: Any) -> bool:
+    """Whether ``env`` is ale-py's own vector environment."""
+    return any(base.__name__ == "AtariVectorEnv" for base in type(env).__mro__)
+
+
+def _ale_names(env: Any) -> list[str]:
+    """What it does inside. It keeps no record of its options, unless ``make_vec`` made it."""
+    if env.spec is None:
+        return ["AtariVectorEnv"]
+    options = {"reward_clipping": True, **env.spec.kwargs}
+    names = {"reward_clipping": "ClipReward", "episodic_life": "EpisodicLifeEnv"}
+    return [name for option, name in names.items() if options.get(option)]
+
+
+def wrapper_names(env: Any) -> list[str]:
+    """The wrappers of ``env``, outermost first, each by the name of what it does."""
+    names = []
+    while env is not env.unwrapped and hasattr(env, "env"):
+        name, attributes = type(env).__name__, vars(env)
+        bases = {base.__name__ for base in type(env).__mro__}
+        known = name in _REWARDS or name in _OBSERVATIONS
+        if not known and bases & {"RewardWrapper", "VectorRewardWrapper"}:
+            name = "RewardWrapper"
+        names.append(name)
+        if attributes.get("terminal_on_life_loss"):
+            names.append("EpisodicLifeEnv")
+        if attributes.get("scale_obs"):
+            names.append("ScaledFloatFrame")
+        env = env.env
+    return names
+
+
+def env_id_of(env: Any) -> str | None:
+    """The id under which an environment, or those in a vector environment, were made."""
+    base = env.unwrapped
+    if isinstance(base, gymnasium.vector.SyncVectorEnv):
+        base = base.envs[0].unwrapped
+    if base.spec is not None:
+        return str(base.spec.id)
+    if isinstance(base, gymnasium.vector.AsyncVectorEnv):
+        innermost = _printed_names(base)[-1:]
+        return next((name for name in innermost if name in gymnasium.registry), None)
+    return None
+
+
+def _printed_names(env: Any) -> list[str]:
+    """A worker's wrappers from their printed form, since the objects may not cross processes."""
+    return re.findall(r"<([^<>]+)", env.call("__str__")[0])

@@ -1,0 +1,346 @@
+"""The reader that users hold."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import operator
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from postgame.errors import FormatError, InputError, RunNotFoundError, UnsupportedError, unknown
+from postgame.run.arrays import StepArray
+from postgame.store.checkpoints import Checkpoint, StoredCheckpoint, read_index
+from postgame.store.description import Units
+from postgame.store.documents import Document, digest
+from postgame.store.reader import Store, select
+from postgame.store.schema import info_columns, leaf_columns
+from postgame.store.signature import Signature
+from postgame.store.snapshot import HeadSnapshot
+from postgame.store.sources import Location, is_url
+from postgame.store.spaces import Array, Nested
+from postgame.store.timeline import Timeline
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from postgame.policy.policy import Policy
+
+
+def open_run(location: Location) -> Run:
+    """Open a run for reading. Nothing in it is executed.
+
+    Parameters
+    ----------
+    location
+        A run's folder, a zip from ``postgame pack``, or the fsspec URL of either.
+    """
+    return Run(location)
+
+
+def is_run(location: Location) -> bool:
+    """Whether there is a run at ``location``, even a damaged one."""
+    try:
+        Store(location)
+    except RunNotFoundError:
+        return False
+    except FormatError:
+        pass
+    return True
+
+
+class Run:
+    """A recorded run, as of its latest commit when it was opened.
+
+    A step is one transition, counted over all environments in order of arrival.
+
+    Attributes
+    ----------
+    id, name, location
+        Its unique id, the name of its folder or zip without the suffix, and where it was opened.
+    finished
+        Whether training ran to its end.
+    config, env_id, versions, gamma, n_step, reward_scale
+        What the recorder was told or found out, or None.
+    units
+        What wrappers did to observations and rewards.
+    heads
+        The heads that its checkpoints hold, the default first.
+    refusal
+        Why its policy cannot be explained, or None.
+    replay_capacity, replay_every, n_updates, n_draws
+        The buffer's size, the thinning of the draws, and the counts before thinning.
+    lossy, source
+        Whether the observations had been through lossy compression, and what was imported.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.store = store = Store(location)
+        self._timeline = Timeline(store)
+        self.location = store.location
+        self._address = (
+            store.location if is_url(location) else str(Path(location).expanduser().absolute())
+        )
+        folder = self._address if is_url(location) else Path(self._address, "x").parent.as_posix()
+        self.name = re.sub(r"(\.zarr)?(\.zip)?$", "", folder.rstrip("/").rpartition("/")[2])
+        description, commit = store.description, store.commit
+        self.id = description.id
+        self.finished = commit.finished
+        self.config: dict[str, Any] = copy.deepcopy(description.config)
+        self.env_id = description.env_id
+        self.versions = description.versions
+        self.gamma = description.gamma
+        self.n_step = description.n_step
+        self.reward_scale = description.reward_scale
+        self.units: Units = description.units
+        self.heads = commit.heads
+        self.refusal = description.refusal
+        self.replay_capacity = description.replay_capacity
+        self.replay_every = description.replay_every
+        self.n_updates = commit.n_updates
+        self.n_draws = commit.n_draws
+        self.lossy = description.lossy
+        self.source = description.source
+
+    def __len__(self) -> int:
+        return self.store.commit.rows["steps"]
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} of {len(self):,} steps>"
+
+    def __reduce__(self) -> tuple[type[Run], tuple[str]]:
+        return Run, (self._address,)
+
+    @property
+    def signature(self) -> Signature:
+        """The spaces, with the names of features and actions."""
+        return self.store.signature
+
+    @property
+    def observations(self) -> StepArray:
+        """What the agent acted on."""
+        space = self.signature.observation_space
+        columns = [self.store.column("steps", name) for name in leaf_columns("observations", space)]
+        return StepArray("observations", len(self), lambda rows: [c[rows] for c in columns], space)
+
+    @property
+    def next_observations(self) -> StepArray:
+        """What each step led to. At an episode's end it is that episode's own last observation."""
+        return StepArray(
+            "next observations",
+            len(self),
+            lambda rows: self._timeline.next_observations(_as_array(rows)),
+            self.signature.observation_space,
+        )
+
+    @property
+    def actions(self) -> StepArray:
+        """What the environment was sent."""
+        return self._array("actions", self.store.commit.action_dtype)
+
+    @property
+    def rewards(self) -> StepArray:
+        """The rewards, as float64."""
+        return self._array("rewards")
+
+    @property
+    def terminated(self) -> StepArray:
+        """Whether the step reached a terminal state."""
+        return self._array("terminated")
+
+    @property
+    def truncated(self) -> StepArray:
+        """Whether the episode was cut off at the step, as by a time limit."""
+        return self._array("truncated")
+
+    @property
+    def env_ids(self) -> StepArray:
+        """Which environment took the step."""
+        return self._array("env_ids")
+
+    @property
+    def episode_ids(self) -> StepArray:
+        """The step's row in `episodes`."""
+        return StepArray("episode_ids", len(self), lambda rows: [self._timeline.episode_ids(rows)])
+
+    @property
+    def info(self) -> dict[str, StepArray]:
+        """The recorded ``info`` keys, as float64 with NaN where a step had none."""
+        keys = self.store.description.info_keys
+        return {key: self._array(name) for key, name in zip(keys, info_columns(keys), strict=True)}
+
+    def _array(self, name: str, dtype: str | None = None) -> StepArray:
+        if name == "actions":
+            _ = self.signature
+        column = self.store.column("steps", name)
+        return StepArray(name, len(self), lambda rows: [np.asarray(column[rows], dtype)])
+
+    @cached_property
+    def episodes(self) -> pl.DataFrame:
+        """One row for each episode, in the order in which they began.
+
+        Its steps lie from ``start`` to before ``end``, among those of other environments.
+        ``return`` sums the recorded rewards. ``score`` is the environment's own, or null.
+        ``complete`` is false for an episode that is still open or was cut short by a reset.
+        """
+        from postgame.run import tables
+
+        return tables.episodes(self._timeline.episodes)
+
+    @cached_property
+    def scalars(self) -> pl.DataFrame:
+        """The logged numbers: step, name, value."""
+        from postgame.run import tables
+
+        return tables.scalars(self.store)
+
+    @cached_property
+    def evaluations(self) -> pl.DataFrame:
+        """The evaluation episodes: step, return."""
+        from postgame.run import tables
+
+        return tables.evaluations(self.store)
+
+    @cached_property
+    def replay(self) -> pl.DataFrame:
+        """The replay draws: update, step (when), sampled (what), priority, td_error, held_out."""
+        from postgame.run import tables
+
+        return tables.replay(self.store)
+
+    def episode_steps(self, episode: int) -> Array:
+        """The steps of one episode."""
+        n_episodes = self.store.commit.n_episodes
+        if not 0 <= episode < n_episodes:
+            raise InputError(f"There is no episode {episode}. {self.name} has {n_episodes:,}.")
+        return self._timeline.steps_of(episode)
+
+    def successors(self, steps: Any) -> Array:
+        """The next step of each step's episode, or -1 after its last."""
+        rows = _as_array(select(steps, len(self)))
+        return self._timeline.successors(rows.reshape(-1)).reshape(rows.shape)
+
+    @cached_property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """Every checkpoint, in the order of taking."""
+        return read_index(self.store)
+
+    @property
+    def checkpoint_steps(self) -> list[int]:
+        """The distinct steps that have a checkpoint, ascending."""
+        return list(dict.fromkeys(checkpoint.step for checkpoint in self.checkpoints))
+
+    def _count_up_to(self, step: int) -> int:
+        return bisect.bisect_right(self.checkpoints, step, key=lambda checkpoint: checkpoint.step)
+
+    def checkpoint_at(self, step: int | None = None) -> Checkpoint:
+        """The latest checkpoint at or before ``step``; by default, the last."""
+        if not self.checkpoints:
+            raise UnsupportedError(
+                f"{self.name} has no checkpoints. Name the network while recording, as in "
+                "rec.watch(q_values=network)."
+            )
+        if step is None:
+            return self.checkpoints[-1]
+        if not isinstance(step, int | np.integer):
+            raise InputError(f"The step is {step!r}. Pass a whole number.")
+        first = self.checkpoints[0].step
+        if not first <= step <= len(self):
+            raise InputError(
+                f"{self.name} has no checkpoint for step {step:,}. "
+                f"Choose a step from {first:,} to {len(self):,}."
+            )
+        return self.checkpoints[self._count_up_to(operator.index(step)) - 1]
+
+    def window(self, step: int | None = None) -> range:
+        """The steps since the checkpoint before the one at ``step``.
+
+        A checkpoint at step 0 has none, so it gets those that it went on to see.
+        """
+        stop = self.checkpoint_at(step).step
+        if stop == 0:
+            later = self.checkpoints[self._count_up_to(0) :]
+            return range(later[0].step if later else len(self))
+        n_earlier = self._count_up_to(stop - 1)
+        return range(self.checkpoints[n_earlier - 1].step if n_earlier else 0, stop)
+
+    def states(self, step: int | None = None) -> Nested:
+        """The observations of `window`, in memory."""
+        return self.observations[self.window(step)]
+
+    def fingerprint(self, step: int | None = None) -> str:
+        """A hash that changes only if the steps or checkpoints up to ``step``, or their names, do."""
+        checkpoint, window = self.checkpoint_at(step), self.window(step)
+        earlier = self.checkpoints[: self._count_up_to(checkpoint.step)]
+        signature = self.signature
+        parts = [
+            [self.id, window.start, window.stop, signature.feature_names, signature.action_names],
+            [[item.step, item.digest] for item in earlier],
+            [resume.id for resume in self.store.commit.resumes if resume.step < window.stop],
+        ]
+        return f"{digest(parts):016x}"
+
+    def snapshot(self, step: int | None = None, *, head: str | None = None) -> HeadSnapshot:
+        """A checkpoint's head as arrays and JSON."""
+        stored = StoredCheckpoint(self.store, self.checkpoint_at(step))
+        name = self._head(head)
+        return stored.snapshot("logits" if name == "probabilities" else name)
+
+    def _head(self, head: str | None) -> str:
+        choices = [*self.heads, *(["probabilities"] if "logits" in self.heads else [])]
+        if not choices:
+            raise FormatError(f"{self.location} has checkpoints but names no head.")
+        if head is not None and head not in choices:
+            raise unknown("head", head, choices)
+        return head or choices[0]
+
+    def policy(
+        self,
+        step: int | None = None,
+        *,
+        head: str | None = None,
+        module: Any = None,
+        device: str = "cpu",
+    ) -> Policy:
+        """The policy of the latest checkpoint at or before ``step``; by default, of the last.
+
+        Parameters
+        ----------
+        head
+            One of `heads`, or ``probabilities`` where there are logits.
+        module
+            Your own module, to load the weights into where no graph could be captured.
+        device
+            ``cpu`` or ``cuda``.
+        """
+        if self.refusal is not None:
+            raise UnsupportedError(f"{self.name} cannot be explained. {self.refusal}")
+        snapshot = self.snapshot(step, head=head)
+        from postgame.policy.policy import Policy
+
+        return Policy.from_snapshot(
+            snapshot,
+            self.signature,
+            head=self._head(head),
+            step=self.checkpoint_at(step).step,
+            module=module,
+            device=device,
+        )
+
+    def stored_agreement(self, step: int | None = None) -> Document | None:
+        """How well the recorder found a checkpoint to agree with the actions that followed it."""
+        hashed = self._agreements.get(self.checkpoint_at(step).serial)
+        return None if hashed is None else self.store.document(hashed)
+
+    @cached_property
+    def _agreements(self) -> dict[int, int]:
+        table = self.store.read("agreements")
+        return dict(zip(table["serial"].tolist(), table["digest"].tolist(), strict=True))
+
+
+def _as_array(rows: range | Array) -> Array:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows

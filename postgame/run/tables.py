@@ -1,0 +1,40 @@
+"""A run's tables as polars frames."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from postgame.store.documents import malformed
+from postgame.store.episodes import Rows
+from postgame.store.reader import Store
+
+
+def episodes(table: Rows) -> pl.DataFrame:
+    """One row for each episode."""
+    ended = pl.col("terminated") | pl.col("truncated")
+    return pl.DataFrame(table).select(
+        *("episode", "env", "start", "end", "length", "return"),
+        pl.col("score").fill_nan(None),
+        (ended & pl.col("first_observation_known")).alias("complete"),
+        *("terminated", "truncated", "last_observation_known"),
+    )
+
+
+def scalars(store: Store) -> pl.DataFrame:
+    """One row for each logged number."""
+    table, names = store.read("scalars"), store.commit.scalar_names
+    with malformed(f"the scalars of {store.location}"):
+        if ((table["name"] < 0) | (table["name"] >= len(names))).any():
+            raise ValueError("one has no name")
+    return pl.DataFrame(table).with_columns(name=pl.Series(names, dtype=pl.String)[table["name"]])
+
+
+def evaluations(store: Store) -> pl.DataFrame:
+    """One row for each evaluation episode."""
+    return pl.DataFrame(store.read("evaluations"))
+
+
+def replay(store: Store) -> pl.DataFrame:
+    """One row for each draw that was kept."""
+    optional = pl.col("priority", "td_error").fill_nan(None)
+    return pl.DataFrame(store.read("replay")).with_columns(optional)

@@ -1,0 +1,143 @@
+"""Zarr v3 arrays that are chunked along their first axis, with one fixed chain of codecs.
+
+The chunks are encoded here and not by zarr, which reads a missing chunk as zeros, decompresses
+whatever size a file claims, and does not sync what it writes.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import zstd
+
+from postgame.errors import FormatError
+from postgame.store.documents import count, decode_node, expect
+from postgame.store.limits import MAX_AXES, MAX_CHUNK_BYTES
+from postgame.store.spaces import Array
+
+DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+_LEVEL = 3
+_CODECS = [
+    {"name": "bytes", "configuration": {"endian": "little"}},
+    {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": False}},
+    {"name": "crc32c"},
+]
+_KEY_ENCODING = {"name": "default", "configuration": {"separator": "."}}
+_CRC_BYTES = 4
+_UNWRITTEN = b"\xa5postgame unset\x5a"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one array is stored. ``shape`` is that of a row."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunk_rows: int
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row in memory."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def max_stored_bytes(self) -> int:
+        """The size on disk of a chunk that does not compress."""
+        return int(self.chunk_rows * self.row_bytes * 1.01) + 1024
+
+    def chunk_name(self, index: int) -> str:
+        """The name of a chunk's file."""
+        return f"c.{index}" + ".0" * len(self.shape)
+
+    def new_chunk(self) -> Array:
+        """A chunk of zeros."""
+        return np.zeros((self.chunk_rows, *self.shape), np.dtype(self.dtype).newbyteorder("<"))
+
+    def metadata(self, n_rows: int, axis: str, name: str) -> bytes:
+        """The metadata file of the array ``name``, whose rows lie along ``axis``."""
+        grid = {"chunk_shape": [self.chunk_rows, *self.shape]}
+        node = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [n_rows, *self.shape],
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": grid},
+            "chunk_key_encoding": _KEY_ENCODING,
+            "fill_value": np.zeros((), self.dtype).item(),
+            "codecs": _CODECS,
+            "dimension_names": [axis, *(f"{name}_axis_{i}" for i in range(len(self.shape)))],
+            "attributes": self.attributes,
+        }
+        return json.dumps(node).encode()
+
+    @classmethod
+    def from_metadata(cls, data: bytes, name: str) -> Layout:
+        """Read the metadata file of the array ``name``."""
+        node = decode_node(data, "array")
+        if node["codecs"] != _CODECS or node.get("storage_transformers"):
+            raise FormatError(
+                f"The array {name} is stored with {json.dumps(node['codecs'])[:200]}. Postgame "
+                "reads only what it writes (bytes, zstd, crc32c), since other codecs can run code."
+            )
+        if node["chunk_key_encoding"] != _KEY_ENCODING or node["chunk_grid"]["name"] != "regular":
+            raise ValueError("its chunks are not laid out as postgame writes them")
+        rows, *shape = as_shape(node["chunk_grid"]["configuration"]["chunk_shape"], least=1)
+        if expect(node["shape"], list)[1:] != shape:
+            raise ValueError("its chunks do not hold whole rows")
+        layout = cls(
+            as_dtype(node["data_type"]), tuple(shape), rows, expect(node["attributes"], dict)
+        )
+        count(rows * layout.row_bytes, MAX_CHUNK_BYTES, "the size of a chunk in bytes")
+        return layout
+
+    def decode(self, data: bytes) -> Array:
+        """The rows of a stored chunk. Never takes more memory than one chunk."""
+        body = data[:-_CRC_BYTES]
+        if _crc(body) != data[-_CRC_BYTES:] or not body:
+            raise ValueError("its checksum does not match")
+        chunk = self.new_chunk()
+        flat = chunk.reshape(-1).view(np.uint8)
+        # The decompressor refuses a stream that is too long, but not one that is too short.
+        mark = np.frombuffer(_UNWRITTEN, np.uint8)[-len(flat) :]
+        flat[-len(mark) :] = mark
+        try:
+            zstd.decompress(body, flat)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError("it does not decompress to the size of a chunk") from error
+        if len(flat) >= len(_UNWRITTEN) and np.array_equal(flat[-len(mark) :], mark):
+            raise ValueError("it decompresses to less than a chunk")
+        return chunk
+
+
+def encode(chunk: Array) -> bytes:
+    """The stored form of a chunk."""
+    body: bytes = zstd.compress(chunk.reshape(-1).view(np.uint8), _LEVEL)
+    return body + _crc(body)
+
+
+def _crc(body: bytes) -> bytes:
+    return int(google_crc32c.value(body)).to_bytes(_CRC_BYTES, "little")
+
+
+def as_dtype(value: object) -> str:
+    """``value``, if it names a type of number that runs may hold."""
+    if expect(value, str) not in DTYPES:
+        raise ValueError(f"{value!r} is not a type of number that a run can hold")
+    return str(value)
+
+
+def as_shape(value: object, least: int = 0) -> tuple[int, ...]:
+    """``value``, if it is a shape."""
+    lengths = expect(value, list)
+    count(len(lengths), MAX_AXES + 1, "the number of axes")
+    return tuple(count(n, 1 << 30, "the length of an axis", least) for n in lengths)

@@ -1,0 +1,146 @@
+"""Split rows into episodes as they are written."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from postgame.store.spaces import Array
+
+Rows: TypeAlias = dict[str, Array]
+"""Columns of the same length, by name."""
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Rows in order of arrival. Observations have one array for each leaf of their space.
+
+    Attributes
+    ----------
+    scores
+        The environment's own score on rows that end a game, and NaN elsewhere.
+    first
+        The environment was reset just before the row.
+    midway
+        The row's episode began earlier, whether or not that was recorded.
+    next_unknown
+        The row's next observation is a placeholder.
+    """
+
+    observations: list[Array]
+    next_observations: list[Array]
+    actions: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    env_ids: Array
+    scores: Array
+    first: Array
+    midway: Array
+    next_unknown: Array
+    infos: list[Array]
+
+
+class EpisodeTracker:
+    """Follows each environment's episode.
+
+    A row carries on its environment's open episode only if it starts from the very observation
+    at which that one stopped. So an observation is stored once, and no row links two episodes.
+
+    Parameters
+    ----------
+    names
+        The columns that hold an episode's last observation.
+    open_episodes
+        At most one unfinished episode for each environment.
+    n_episodes
+        How many episodes have begun.
+    """
+
+    def __init__(self, names: list[str], open_episodes: Rows | None, n_episodes: int) -> None:
+        self.open = open_episodes
+        self._names = names
+        self._n_episodes = n_episodes
+
+    def advance(self, rows: Transitions, start: int) -> tuple[Array, Rows]:
+        """Give each row's episode, and the episodes that closed, in the order in which they did."""
+        # Each open episode, and each new row, is a piece. Pieces that link up are then merged.
+        pieces = self._as_pieces(rows, start)
+        n_open = len(pieces["env"]) - len(rows.rewards)
+        order = np.argsort(pieces["env"], kind="stable")
+        same_env = pieces["env"][order[1:]] == pieces["env"][order[:-1]]
+        previous, following = np.full((2, len(order)), -1)
+        previous[order[1:][same_env]] = order[:-1][same_env]
+        following[order[:-1][same_env]] = order[1:][same_env]
+
+        begins = np.ones(len(order), bool)
+        begins[n_open:] = ~self._links(rows, pieces, previous[n_open:])
+        n_new = int(begins[n_open:].sum())
+        pieces["episode"][n_open:][begins[n_open:]] = self._n_episodes + np.arange(n_new)
+        self._n_episodes += n_new
+
+        begins = begins[order]
+        heads, tails = order[begins], order[np.append(begins[1:], True)]
+        owner = np.empty(len(order), np.int64)
+        owner[order] = np.cumsum(begins) - 1
+        episodes = _merge(pieces, owner, heads, tails)
+
+        done = episodes["terminated"] | episodes["truncated"]
+        closed = done | (following[tails] >= 0)
+        # A row can both reveal that one episode was cut short and end the next one.
+        moment = np.where(done, 2 * tails + 1, 2 * following[tails])
+        in_order = np.flatnonzero(closed)[np.argsort(moment[closed])]
+        self.open = take(episodes, ~closed)
+        return episodes["episode"][owner[n_open:]], take(episodes, in_order)
+
+    def _as_pieces(self, rows: Transitions, start: int) -> Rows:
+        steps = start + np.arange(len(rows.rewards))
+        pieces = {
+            "episode": np.full_like(steps, -1),
+            "env": rows.env_ids,
+            "start": steps,
+            "end": steps + 1,
+            "length": np.ones_like(steps),
+            "return": rows.rewards,
+            "score": rows.scores,
+            "terminated": rows.terminated,
+            "truncated": rows.truncated,
+            "first_observation_known": ~rows.midway,
+            "last_observation_known": ~rows.next_unknown,
+            **dict(zip(self._names, rows.next_observations, strict=True)),
+        }
+        if self.open is None:
+            return pieces
+        return {name: np.concatenate([self.open[name], pieces[name]]) for name in pieces}
+
+    def _links(self, rows: Transitions, pieces: Rows, previous: Array) -> Array:
+        going = pieces["last_observation_known"] & ~(pieces["terminated"] | pieces["truncated"])
+        linked: Array = (previous >= 0) & going[previous] & ~rows.first
+        for name, observations in zip(self._names, rows.observations, strict=True):
+            stopped_at = _bits(pieces[name]).take(previous, axis=0)
+            linked &= (stopped_at == _bits(observations)).all(axis=1)
+        return linked
+
+
+def _merge(pieces: Rows, owner: Array, heads: Array, tails: Array) -> Rows:
+    episodes = take(pieces, tails)
+    for name in ("episode", "start", "first_observation_known"):
+        episodes[name] = pieces[name][heads]
+    # bincount adds in order, so a return does not depend on where the commits fell.
+    episodes["return"] = np.bincount(owner, pieces["return"])
+    episodes["length"] = np.bincount(owner, pieces["length"]).astype(np.int64)
+    return episodes
+
+
+def _bits(array: Array) -> Array:
+    """Rows as wide integers, so that NaN equals itself and frames compare quickly."""
+    flat = array.reshape(len(array), -1).view(np.uint8)
+    return flat.view(f"u{math.gcd(flat.shape[1], 8)}")
+
+
+def take(rows: Rows, index: Array) -> Rows:
+    """Some rows of every column."""
+    return {name: column[index] for name, column in rows.items()}

@@ -1,0 +1,132 @@
+"""Carry on a stored run, from its end or from an earlier step."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from postgame.store.appender import TableAppender
+from postgame.store.description import Description
+from postgame.store.documents import METADATA, encode_group
+from postgame.store.episodes import Rows, take
+from postgame.store.files import PARTIAL, Batch, WriterLock
+from postgame.store.reader import Store
+from postgame.store.schema import TABLES, Commit, Resume, leaf_columns
+from postgame.store.timeline import Timeline
+from postgame.store.writer import RunWriter
+
+_EVENTS = ("scalars", "evaluations", "replay", "checkpoints", "agreements")
+
+
+def resume(
+    path: Path, reconcile: Callable[[Description], Description], step: int | None
+) -> RunWriter:
+    """Take over the run at ``path``.
+
+    Parameters
+    ----------
+    reconcile
+        Gives the description to go on with, or raises, before anything is changed.
+    step
+        Rows from here on are set aside under ``abandoned/``.
+    """
+    Store(path)  # Something that is no run gets no lock file.
+    lock = WriterLock(path)
+    try:
+        return _take_over(path, lock, reconcile, step)
+    except BaseException:
+        lock.release()
+        raise
+
+
+def _take_over(
+    path: Path, lock: WriterLock, reconcile: Callable[[Description], Description], step: int | None
+) -> RunWriter:
+    store = Store(path)
+    description = reconcile(store.description)
+    for leftover in list(path.rglob(f"*{PARTIAL}")):
+        leftover.unlink()
+    state, n_steps = copy.deepcopy(store.commit), store.commit.rows["steps"]
+    step = n_steps if step is None else min(step, n_steps)
+    if step < n_steps:
+        open_episodes = _rewind(store, state, step)
+        _set_aside(store, state, path)
+    else:
+        open_episodes = Timeline(store).open_episodes() if state.n_open else None
+    state.resumes += (Resume(uuid.uuid4().hex, step, n_steps - step),)
+    state.finished = False
+    writer = RunWriter(path, lock, description, state)
+    writer.continue_from(store, open_episodes)
+    # Abandoned rows are overwritten only after this commit has stopped counting them.
+    writer.commit()
+    return writer
+
+
+def _rewind(store: Store, state: Commit, step: int) -> Rows:
+    """Set ``state`` back to ``step``, and give the episodes that were open then."""
+    state.rows["steps"] = step
+    for table in _EVENTS:
+        state.rows[table] = store.column(table, "step").bisect(step + 1)
+    if state.rows["replay"] < store.commit.rows["replay"]:
+        n_updates = int(store.column("replay", "update")[state.rows["replay"]])
+        thinned = store.description.replay_every > 1
+        state.n_draws = (
+            state.n_draws * n_updates // state.n_updates if thinned else state.rows["replay"]
+        )
+        state.n_updates = n_updates
+
+    late = np.append(store.column("episodes", "end")[:] > step, True)
+    state.rows["episodes"] = int(late.argmax())
+    timeline = Timeline(store)
+    was_open = timeline.episodes["start"] < step
+    was_open[store.column("episodes", "episode")[: state.rows["episodes"]]] = False
+    state.n_open = int(was_open.sum())
+    return _cut(store, timeline, take(timeline.episodes, was_open), step)
+
+
+def _cut(store: Store, timeline: Timeline, episodes: Rows, step: int) -> Rows:
+    """``episodes`` as they stood after ``step`` rows."""
+    for index in np.flatnonzero(episodes["end"] > step):
+        rows = timeline.steps_of(episodes["episode"][index])
+        rows = rows[rows < step]
+        then = {
+            "end": rows[-1] + 1,
+            "length": len(rows),
+            "return": store.column("steps", "rewards")[rows].cumsum()[-1],
+            "score": np.nan,
+            "terminated": False,
+            "truncated": False,
+            "last_observation_known": True,
+        }
+        for name, value in then.items():
+            episodes[name][index] = value
+    names = leaf_columns("last_observations", store.signature.observation_space)
+    return episodes | dict(zip(names, timeline.next_observations(episodes["end"] - 1), strict=True))
+
+
+def _set_aside(store: Store, state: Commit, path: Path) -> None:
+    """Copy the rows that ``state`` no longer counts. Their checkpoints stay where they are."""
+    key = f"abandoned/{len(state.resumes)}"
+    shutil.rmtree(path / key, ignore_errors=True)
+    batch = Batch(path)
+    try:
+        batch.put(f"abandoned/{METADATA}", encode_group())
+        attributes = {"first_rows": state.rows, "commit": asdict(store.commit)}
+        batch.put(f"{key}/{METADATA}", encode_group(attributes))
+        for table, n_kept in state.rows.items():
+            appender = TableAppender(batch, f"{key}/{table}", TABLES[table])
+            for name in store.shapes(table):
+                column = store.column(table, name)
+                for start in range(n_kept, len(column), column.layout.chunk_rows):
+                    appender.append({name: column[start : start + column.layout.chunk_rows]})
+            appender.stage(final=True)
+        batch.publish()
+    except BaseException:
+        batch.abandon()
+        raise

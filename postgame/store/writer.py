@@ -1,0 +1,219 @@
+"""Write a run: data first, and the commit that counts it last."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from postgame.errors import RunExistsError
+from postgame.store import checkpoints
+from postgame.store.appender import ArrayAppender, TableAppender
+from postgame.store.chunks import Layout
+from postgame.store.description import Description
+from postgame.store.documents import METADATA, digest, encode_group
+from postgame.store.episodes import EpisodeTracker, Rows, Transitions
+from postgame.store.files import LOCK, PARTIAL, Batch, WriterLock, sync, write_atomically
+from postgame.store.reader import Store, document_key
+from postgame.store.schema import TABLES, Commit, encode_root, info_columns, leaf_columns
+from postgame.store.signature import HEADS
+from postgame.store.snapshot import HeadSnapshot
+from postgame.store.spaces import Array
+
+
+class RunWriter:
+    """The one writer of a run. Nothing that it is given counts until `commit`."""
+
+    def __init__(
+        self, path: Path, lock: WriterLock, description: Description, state: Commit
+    ) -> None:
+        self.path = path
+        self.lock = lock
+        self.description = description
+        self.state = state
+        self._batch = Batch(path)
+        self._tables = {name: TableAppender(self._batch, name, TABLES[name]) for name in TABLES}
+        self._tracker: EpisodeTracker | None = None
+        self._open_changed = False
+        self._groups: set[str] = set()
+
+    @classmethod
+    def create(cls, path: Path, description: Description) -> RunWriter:
+        """Begin a run where there is nothing, or an empty folder."""
+        if not is_vacant(path):
+            raise _exists(path)
+        root = encode_root(description, Commit())
+        if path.exists():
+            lock = WriterLock(path)
+            try:
+                if not is_vacant(path):
+                    raise _exists(path)
+                write_atomically(path / METADATA, root)
+            except BaseException:
+                lock.release()
+                raise
+        else:
+            lock = _create_folder(path, root)
+        return cls(path, lock, description, Commit())
+
+    def continue_from(self, store: Store, open_episodes: Rows | None) -> None:
+        """Take over the rows of ``store`` that this writer's state counts."""
+        for table, n_rows in self.state.rows.items():
+            for name in store.shapes(table) if store.commit.rows[table] else ():
+                column = store.column(table, name)
+                self._tables[table].add_array(name, column.layout).continue_from(column, n_rows)
+        if open_episodes is not None:
+            self._track(open_episodes)
+            self._open_changed = True
+
+    def layouts(self) -> dict[str, Layout]:
+        """How the columns of the steps are stored, once there are any."""
+        return {name: array.layout for name, array in self._tables["steps"].arrays.items()}
+
+    def _track(self, open_episodes: Rows | None) -> EpisodeTracker:
+        assert self.description.signature is not None
+        names = leaf_columns("last_observations", self.description.signature.observation_space)
+        self._tracker = EpisodeTracker(names, open_episodes, self.state.n_episodes)
+        return self._tracker
+
+    def append(self, table: str, columns: Mapping[str, Array]) -> None:
+        """Add rows to a table."""
+        n_rows = len(next(iter(columns.values())))
+        if n_rows:
+            self._tables[table].append(columns)
+            self.state.rows[table] += n_rows
+
+    def add_transitions(self, rows: Transitions) -> None:
+        """Add steps, and the episodes that they close."""
+        assert self.description.signature is not None
+        tracker = self._tracker or self._track(None)
+        episode_ids, closed = tracker.advance(rows, self.state.rows["steps"])
+        names = leaf_columns("observations", self.description.signature.observation_space)
+        columns = {
+            **dict(zip(names, rows.observations, strict=True)),
+            **dict(zip(info_columns(self.description.info_keys), rows.infos, strict=True)),
+            "actions": rows.actions,
+            "rewards": rows.rewards,
+            "terminated": rows.terminated,
+            "truncated": rows.truncated,
+            "env_ids": rows.env_ids,
+            "episode_ids": episode_ids,
+        }
+        self.append("steps", columns)
+        self.append("episodes", closed)
+        self._open_changed = True
+        self._note_action_dtype(rows.actions)
+
+    def _note_action_dtype(self, actions: Array) -> None:
+        # Loops often warm up with float32 samples and go on with float64 noise. So real actions
+        # are stored as float64, and read back in the first dtype for as long as that is exact.
+        given = self.state.action_dtype or actions.dtype.name
+        with np.errstate(over="ignore"):
+            exact = np.array_equal(actions.astype(given), actions, equal_nan=True)
+        self.state.action_dtype = given if exact else actions.dtype.name
+
+    def add_scalars(self, scalars: list[tuple[int, str, float]]) -> None:
+        """Add scalars, each as its step, name and value."""
+        numbers = {name: index for index, name in enumerate(self.state.scalar_names)}
+        steps, names, values = zip(*scalars, strict=True)
+        codes = [numbers.setdefault(name, len(numbers)) for name in names]
+        self.state.scalar_names = tuple(numbers)
+        self.append(
+            "scalars", {"step": np.array(steps), "name": np.array(codes), "value": np.array(values)}
+        )
+
+    def add_checkpoint(
+        self, step: int, serial: int, training_step: int, heads: Mapping[str, HeadSnapshot]
+    ) -> None:
+        """Add a checkpoint."""
+        layout, packed = checkpoints.pack(heads)
+        for head in heads.values():
+            if head.graph is not None:
+                self._add_document(head.graph)
+        self._add_group("weights")
+        array = ArrayAppender(self._batch, f"weights/{serial}", f"byte_{serial}", layout)
+        array.append(packed)
+        array.stage(final=True)
+        self._add_row(
+            "checkpoints",
+            step=step,
+            serial=serial,
+            training_step=training_step,
+            digest=digest(layout.attributes),
+        )
+        self.state.n_serials = serial + 1
+        self.state.heads = tuple(h for h in HEADS if h in heads or h in self.state.heads)
+
+    def add_agreement(self, step: int, serial: int, agreement: Mapping[str, object]) -> None:
+        """Add how well a checkpoint agrees with the actions recorded after it, up to ``step``."""
+        self._add_row("agreements", step=step, serial=serial, digest=self._add_document(agreement))
+
+    def _add_row(self, table: str, **values: int) -> None:
+        dtypes = TABLES[table].columns
+        self.append(table, {name: np.array([values[name]], dtypes[name]) for name in dtypes})
+
+    def _add_document(self, document: Mapping[str, object]) -> int:
+        hashed = digest(document)
+        self._add_group("documents")
+        self._add_group(document_key(hashed), document)
+        return hashed
+
+    def _add_group(self, key: str, attributes: Mapping[str, object] | None = None) -> None:
+        if key not in self._groups:
+            self._batch.put(f"{key}/{METADATA}", encode_group(attributes))
+            self._groups.add(key)
+
+    def commit(self, *, final: bool = False) -> None:
+        """Make everything so far count. ``final`` also tells plain Zarr each array's length."""
+        if self._open_changed:
+            assert self._tracker is not None
+            assert self._tracker.open is not None
+            self.append("pending", self._tracker.open)
+            self.state.n_open = len(self._tracker.open["episode"])
+            self._open_changed = False
+        for table in self._tables.values():
+            table.stage(final=final)
+        self._batch.publish()
+        write_atomically(self.path / METADATA, encode_root(self.description, self.state))
+
+    def release(self) -> None:
+        """Stop writing, and drop whatever is not committed."""
+        self._batch.abandon()
+        self._tables.clear()
+        self.lock.release()
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether ``path`` holds nothing, or only what a writer left that died before it began."""
+    if not path.is_dir():
+        return not path.exists()
+    return all(entry.name in (LOCK, METADATA + PARTIAL) for entry in path.iterdir())
+
+
+def _exists(path: Path) -> RunExistsError:
+    return RunExistsError(
+        f"{path} already exists, and postgame does not overwrite it. Choose another path, "
+        "delete it, or pass resume=True to carry on a run."
+    )
+
+
+def _create_folder(path: Path, root: bytes) -> WriterLock:
+    """Make the folder appear whole, so that even the earliest crash leaves a run that opens."""
+    draft = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    draft.mkdir(parents=True)
+    lock = WriterLock(draft)
+    try:
+        write_atomically(draft / METADATA, root)
+        draft.rename(path)
+    except BaseException as error:
+        lock.release()
+        shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, OSError) and path.exists():
+            raise _exists(path) from error
+        raise
+    lock.path = path / LOCK
+    sync(path.parent)
+    return lock
