@@ -1,1 +1,19 @@
 """Figures and the HTML report. Nothing here computes a statistic."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from postgame.report.diff_report import write_diff_report
+    from postgame.report.training_report import write_figures, write_report
+
+__all__ = ["write_diff_report", "write_figures", "write_report"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "diff_report" if name == "write_diff_report" else "training_report"
+    return getattr(import_module(f"{__name__}.{home}"), name)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -20,6 +21,16 @@ Tables: TypeAlias = Mapping[str, pl.DataFrame]
 
 TASK = ("run", "head", "step")
 """The columns that tell a method's tasks apart."""
+ALL_OUTPUTS = "all outputs"
+CHOSEN_METHOD = "*"
+
+
+@dataclass(frozen=True)
+class Link:
+    """Where a click on a table's row leads: a panel, with the selectors that the row sets."""
+
+    panel: str
+    columns: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +56,12 @@ class Panel:
         The method whose evidence, warnings and failures belong beside this figure.
     half
         Whether it shares its row with another panel.
+    switches
+        Selectors that filter nothing. The chart's expressions read each by its name.
+    overlay
+        Whether the chart can show all outputs at once.
+    picks
+        The selector that a click on the plot sets to the horizontal position.
     """
 
     name: str
@@ -59,6 +76,10 @@ class Panel:
     notes: pl.DataFrame | None = None
     method: str | None = None
     half: bool = False
+    switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    overlay: bool = False
+    picks: str | None = None
+    link: Link | None = None
 
     @property
     def frames(self) -> dict[str, pl.DataFrame]:
@@ -66,24 +87,50 @@ class Panel:
         parts = {"_table": self.table, "_listing": self.listing, "_notes": self.notes}
         return {**self.data, **{name: part for name, part in parts.items() if part is not None}}
 
+    @property
+    def choices(self) -> pl.DataFrame:
+        """The columns of the first frame that the selectors choose from."""
+        first = next(iter(self.frames.values()))
+        return first.select(column for column in self.by if column in first.columns)
+
     def choose(self, **wanted: object) -> dict[str, Any]:
-        """What the selectors settle on: ``wanted`` if present, else the first, or the last step."""
-        rows = next(iter(self.frames.values()))
-        chosen = {}
-        for column in (column for column in self.by if column in rows.columns):
+        """What the selectors settle on, given wishes that the rows may not be able to meet."""
+        rows, chosen = self.choices, {}
+        for column in rows.columns:
             options = rows[column].unique(maintain_order=True).to_list() or [None]
-            if column == "step":
-                options.sort(reverse=True)
-            found = column in wanted and wanted[column] in options
-            chosen[column] = wanted[column] if found else options[0]
+            wish = wanted.get(column)
+            if column == "output" and self.overlay and wish not in options:
+                continue
+            chosen[column] = _settle(column, options, wish)
             rows = matching(rows, {column: chosen[column]})
-        return chosen
+        return chosen | {k: _settle(k, v, wanted.get(k)) for k, v in self.switches.items()}
 
     def figure(self, **wanted: object) -> Chart:
         """The chart with the rows of one choice in it, ready to show or save."""
         assert self.chart is not None
         chosen = self.choose(**wanted)
-        return fill(self.chart, **{name: matching(v, chosen) for name, v in self.data.items()})
+        filters = {column: chosen[column] for column in self.by if column in chosen}
+        chart = fill(self.chart, **{name: matching(v, filters) for name, v in self.data.items()})
+        if self.switches:
+            own = chart["params"] if isinstance(chart["params"], list) else []
+            chart["params"] = [*own, *({"name": k, "value": chosen[k]} for k in self.switches)]
+        return chart
+
+
+def _settle(column: str, options: Sequence[Any], wish: Any) -> Any:
+    if column != "step" or None in options:
+        return wish if wish in options else options[0]
+    return max((step for step in options if wish is None or step <= wish), default=min(options))
+
+
+def method_of(table: pl.DataFrame) -> str | None:
+    """The method that made a stored table."""
+    return table["method"][0] if "method" in table.columns and table.height else None
+
+
+def slug(text: object) -> str:
+    """``text`` as part of a file's name."""
+    return re.sub(r"[^\w=+.-]+", "-", str(text))[:60].strip("-.") or "unnamed"
 
 
 def matching(frame: pl.DataFrame, values: Mapping[str, object]) -> pl.DataFrame:

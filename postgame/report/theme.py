@@ -39,6 +39,8 @@ DIVERGING = (BLUE, "#f7f7f7", RED)
 """Against, neutral, for."""
 NUMBER = ".4~g"
 """The format of a measured number in a tooltip."""
+INTERVAL = {"low": "95% from", "high": "95% to"}
+STEP_TOOLTIP = alt.Tooltip("step:Q", title="Step", format=",")
 CHECKPOINT = "checkpoint"
 """The dataset that holds the step which the report's slider is on."""
 
@@ -81,7 +83,7 @@ def source(name: str) -> alt.Chart:
 
 def step_axis(field: str = "step", title: str = "Training step") -> alt.X:
     """The horizontal axis of anything that is drawn over training."""
-    axis = alt.Axis(format="~s", tickCount=8, tickMinStep=1)
+    axis = alt.Axis(labelExpr="format(datum.value, '~s')", tickCount=8, tickMinStep=1)
     return alt.X(f"{field}:Q", title=title, axis=axis, scale=alt.Scale(nice=False))
 
 
@@ -106,3 +108,20 @@ def tooltip(*labels: str, **numbers: str) -> list[alt.Tooltip]:
         ),
         *(alt.Tooltip(f"{name}:Q", title=title, format=NUMBER) for name, title in numbers.items()),
     ]
+
+
+def hover_points(base: alt.Chart, tooltips: list[alt.Tooltip]) -> alt.Chart:
+    """A layer of invisible points that give a line its tooltips."""
+    points: alt.Chart = base.mark_circle(size=140, opacity=0, aria=False).encode(tooltip=tooltips)
+    return points
+
+
+def bar_axis(field: str, title: str) -> alt.X:
+    """The axis along horizontal bars."""
+    return alt.X(f"{field}:Q", title=title, axis=alt.Axis(grid=True, tickCount=5))
+
+
+def interval(base: alt.Chart, title: str) -> alt.Chart:
+    """A layer of whiskers from ``low`` to ``high`` over horizontal bars."""
+    rule: alt.Chart = base.mark_rule(color=INK, aria=False)
+    return rule.encode(x=bar_axis("low", title), x2="high:Q")
