@@ -1,0 +1,159 @@
+"""Log what a Stable-Baselines3 replay buffer, or CleanRL's copy of it, hands to each update.
+
+Those buffers have no hook and their samples carry no indices. So we follow ``add`` to learn which
+recorded step lies in each slot, and ``sample`` to learn which slots were drawn.
+"""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from postgame.errors import InputError, PostgameWarning
+from postgame.recorder.patch import Patch
+from postgame.store.spaces import Array
+
+if TYPE_CHECKING:
+    from postgame.recorder.recorder import Recorder
+
+_NEEDED = ("add", "sample", "size", "_get_samples", "buffer_size", "n_envs", "pos", "actions")
+_HINDSIGHT = ("_get_real_samples", "_get_virtual_samples")
+_LEDGER = "_postgame_steps"
+_SIZE_EVERY = 64
+_N_CHECKED = 16
+"""How many updates have the slots that we inferred compared with the batch that came back."""
+
+
+def watch(recorder: Recorder, buffer: Any) -> Callable[[], None]:
+    """Log each of ``buffer``'s samples as one update. Returns the function that stops it."""
+    missing = [name for name in _NEEDED if not hasattr(buffer, name)]
+    if missing:
+        raise InputError(
+            f"watch_replay takes a replay buffer like Stable-Baselines3's or CleanRL's, but this "
+            f"{type(buffer).__name__} has no {missing[0]!r}. For any other buffer, store "
+            "rec.last_steps with each transition and pass those of a batch to rec.log_replay."
+        )
+    if isinstance(getattr(buffer.sample, "__self__", None), _Watcher):
+        raise InputError("This replay buffer is watched already. Call watch_replay once for it.")
+    recorder.describe(replay_capacity=int(buffer.buffer_size * buffer.n_envs))
+    if hasattr(buffer, "n_steps"):
+        recorder.describe(n_step=int(buffer.n_steps))
+    return _Watcher(recorder, buffer).detach
+
+
+class _Watcher:
+    def __init__(self, recorder: Recorder, buffer: Any) -> None:
+        self._recorder, self._buffer = recorder, buffer
+        self._add, self._sample = buffer.add, buffer.sample
+        self._steps = self._known_steps()
+        self._n_steps_at_add = -1
+        self._drawn: list[tuple[Array, Array | int]] = []
+        self._n_updates = 0
+        self._shortfall = 0
+        self._log_size()
+        self._shadow = np.random.RandomState(0)
+        methods: dict[str, Callable[..., Any]] = {"add": self._on_add, "sample": self._on_sample}
+        if all(hasattr(buffer, name) for name in _HINDSIGHT):
+            methods |= {name: partial(self._on_slots, getattr(buffer, name)) for name in _HINDSIGHT}
+        else:
+            methods["_get_samples"] = partial(self._on_rows, buffer._get_samples)
+        self._patch = Patch(buffer, methods, leave=self._ledger)
+
+    def detach(self) -> None:
+        """Give the buffer its own methods back."""
+        if self._patch.names:
+            self._patch.undo()
+
+    def _ledger(self) -> dict[str, Any]:
+        """What lets a resumed run tell which steps a saved or reused buffer holds."""
+        ledger = {"run": self._recorder.id, "contents": self._checksum(), "steps": self._steps}
+        return {_LEDGER: ledger}
+
+    def _known_steps(self) -> Array:
+        """The recorded step in each slot, as (row, env); -1 where there is none."""
+        ledger = getattr(self._buffer, _LEDGER, None)
+        if ledger and ledger["run"] == self._recorder.id and ledger["contents"] == self._checksum():
+            return np.where(ledger["steps"] < self._recorder.n_steps, ledger["steps"], -1)
+        return np.full((self._buffer.buffer_size, self._buffer.n_envs), -1, dtype=np.int64)
+
+    def _checksum(self) -> int:
+        return zlib.crc32(np.ascontiguousarray(self._buffer.actions).data, self._buffer.pos)
+
+    def _on_add(self, *args: Any, **kwargs: Any) -> Any:
+        buffer, recorder = self._buffer, self._recorder
+        row = buffer.pos
+        result = self._add(*args, **kwargs)
+        steps, n_steps = recorder.last_steps, recorder.n_steps
+        n_rows = (buffer.pos - row) % buffer.buffer_size if buffer.buffer_size > 1 else 1
+        if n_rows != 1 or n_steps == self._n_steps_at_add or n_steps == 0:
+            # Not the transitions of one fresh step: demonstrations, say, or augmented copies.
+            self._steps[(row + np.arange(n_rows)) % buffer.buffer_size] = -1
+        elif len(steps) == buffer.n_envs:
+            self._steps[row] = steps
+        else:
+            self._give_up(f"it has {buffer.n_envs} environments and the run has {len(steps)}")
+        self._n_steps_at_add = n_steps
+        return result
+
+    def _on_rows(
+        self, get_samples: Callable[..., Any], batch_inds: Array, *args: Any, **kw: Any
+    ) -> Any:
+        envs: Array | int = 0
+        if self._buffer.n_envs > 1:
+            # The buffer is about to choose environments with the global generator. A private
+            # copy of its state makes the same choice and leaves training as it was.
+            self._shadow.set_state(np.random.get_state())  # noqa: NPY002
+            envs = self._shadow.randint(0, self._buffer.n_envs, size=len(batch_inds))
+        self._drawn.append((batch_inds, envs))
+        return get_samples(batch_inds, *args, **kw)
+
+    def _on_slots(
+        self, get_samples: Callable[..., Any], rows: Array, envs: Array, *args: Any
+    ) -> Any:
+        self._drawn.append((rows, envs))
+        return get_samples(rows, envs, *args)
+
+    def _on_sample(self, *args: Any, **kwargs: Any) -> Any:
+        self._drawn.clear()
+        batch = self._sample(*args, **kwargs)
+        if not self._drawn or (self._n_updates < _N_CHECKED and not self._matches(batch)):
+            self._give_up("it draws its samples in a way of its own")
+        else:
+            self._n_updates += 1
+            self._recorder.log_replay(self._gather(self._steps))
+            if self._n_updates % _SIZE_EVERY == 1:
+                self._log_size()
+        return batch
+
+    def _log_size(self) -> None:
+        """Log how full the buffer is, where one transition for each step does not explain it."""
+        buffer, n_steps = self._buffer, self._recorder.n_steps
+        capacity, size = buffer.buffer_size * buffer.n_envs, buffer.size() * buffer.n_envs
+        expected = min(n_steps - self._shortfall, capacity)
+        if abs(size - expected) > max(buffer.n_envs, size / 100):
+            self._shortfall = n_steps - size
+            self._recorder.log(replay_size=size)
+
+    def _gather(self, array: Array) -> Array:
+        parts = [array[slots] for slots in self._drawn]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _matches(self, batch: Any) -> bool:
+        if not hasattr(batch, "actions"):
+            return False
+        returned = batch.actions.detach().cpu().numpy().ravel()
+        return np.array_equal(returned, self._gather(self._buffer.actions).ravel(), equal_nan=True)
+
+    def _give_up(self, reason: str) -> None:
+        self.detach()
+        warnings.warn(
+            f"The draws of this {type(self._buffer).__name__} are not recorded, because {reason}. "
+            "Log them with log_replay instead.",
+            PostgameWarning,
+            stacklevel=4,
+        )
