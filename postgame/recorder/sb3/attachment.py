@@ -1,0 +1,176 @@
+"""Everything that ties a recorder to a model for the length of one ``learn``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from postgame.errors import PostgameWarning
+from postgame.recorder.patch import Patch
+from postgame.recorder.recorder import Recorder
+from postgame.recorder.sb3.heads import Head, find_heads, refusal
+from postgame.recorder.sb3.layers import Layers
+from postgame.recorder.sb3.logs import LogWriter
+from postgame.recorder.sb3.tap import Position, Tap
+
+_BOOKMARK = "postgame_bookmark"
+"""The attribute, saved with a model, that says at which step of which run it stands."""
+_GUARDED = ("collect_rollouts", "train", "dump_logs")
+_HOOKS = ("on_rollout_start", "on_step", "on_rollout_end")
+
+_attached: dict[VecEnv, Attachment] = {}
+_left_at: WeakKeyDictionary[VecEnv, tuple[dict[str, Any], Position]] = WeakKeyDictionary()
+"""Where the latest recording of each environment stopped, in its run and in its episodes."""
+
+
+def saved_step(model: BaseAlgorithm, run_id: str) -> int | None:
+    """The step of that run at which ``model`` was saved or stopped, if it comes from there."""
+    bookmark = getattr(model, _BOOKMARK, {})
+    return int(bookmark["step"]) if bookmark.get("run") == run_id else None
+
+
+def release(env: VecEnv) -> None:
+    """End a recording of ``env`` whose ``learn`` failed where we could not see it."""
+    if env.unwrapped in _attached:
+        _attached[env.unwrapped].stop(finished=False)
+
+
+class Attachment:
+    """Listens to a model, its environment and its callbacks, and leaves them as it found them."""
+
+    def __init__(self, model: BaseAlgorithm, layers: Layers, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._model, self._layers = model, layers
+        self._bookmark: dict[str, Any] = {"run": recorder.id, "step": recorder.n_steps}
+        self._stack = ExitStack()
+        self._stopped = False
+
+    def fits(self, model: BaseAlgorithm, layers: Layers) -> bool:
+        """Whether the recorder, with the heads that it watches, can carry on for ``model``."""
+        same = model is self._model and layers == self._layers
+        return same and self.recorder.n_steps > 0
+
+    def watch(self, heads: Mapping[str, Head] | None) -> None:
+        """Have checkpoints taken of the model's own heads and of ``heads``."""
+        policy, layers = self._model.policy, self._layers
+        if reason := refusal(policy):
+            self.recorder.describe(refusal=reason)
+            _warn(f"Transitions are recorded, but the run cannot be explained. {reason}")
+            return
+        if layers.buried_normaliser is not None and layers.buried_normaliser.norm_obs:
+            _warn(
+                "Observations are recorded after VecNormalize, because what "
+                f"{type(layers.below[0]).__name__} makes of them cannot be redone from raw ones. "
+                "To record raw observations, wrap VecNormalize around the other vector wrappers."
+            )
+        found = find_heads(policy, wrappers=layers.above, extra=heads)
+        self.recorder.watch(**found, vouched=not heads)
+
+    def start(self, root: BaseCallback, *, reset: bool) -> None:
+        """Begin to record. ``root`` is the callback that ``learn`` calls."""
+        model, layers, recorder = self._model, self._layers, self.recorder
+        base = layers.below[-1]
+        _attached[base] = self
+        self._stack.callback(_attached.pop, base)
+        tap = Tap(layers, recorder, self._position(reset))
+        _left_at[base] = self._bookmark, tap.position
+        tap.attach(self._stack, tally=self._describe())
+        LogWriter(recorder).attach(self._stack, model.logger, root)
+        self._follow_callbacks(root, tap)
+        self._follow_model()
+        if getattr(model, "replay_buffer", None) is not None:
+            recorder.watch_replay(model.replay_buffer)  # type: ignore[attr-defined]
+
+    def stop(self, *, finished: bool) -> None:
+        """Take a last checkpoint and commit everything."""
+        if self._stopped:
+            return
+        self._stopped, self._bookmark["step"] = True, self.recorder.n_steps
+        with self._stack:
+            if finished or self.recorder.n_steps:
+                self.recorder.close(finished=finished)
+            else:
+                self.recorder.discard()  # An empty run would be in the way of the next attempt.
+
+    def _position(self, reset: bool) -> Position:
+        """Where the environments stand. Episodes carry on if that is where recording left them."""
+        layers = self._layers
+        observations = layers.current_observations(self._model)
+        if reset:
+            return Position.arrived(observations, np.ones(layers.below[0].num_envs, dtype=bool))
+        bookmark, position = _left_at.get(layers.below[-1], (None, None))
+        if position is not None and bookmark == self._bookmark and position.holds(observations):
+            return position
+        return Position.arrived(observations, layers.at_episode_starts(self._model))
+
+    def _describe(self) -> bool:
+        """Tell the run its units. Returns whether the scores have to be counted from scratch."""
+        units = self._layers.units
+        tally = bool(units.score) and isinstance(self._layers.below[-1], DummyVecEnv)
+        self.recorder.describe(
+            units=replace(units, score=()) if tally else units,
+            gamma=getattr(self._model, "gamma", None),
+            reward_scale=None if units.agent_rewards else 1.0,
+        )
+        return tally
+
+    def _follow_callbacks(self, root: BaseCallback, tap: Tap) -> None:
+        """Keep out the steps that callbacks take, such as evaluations in the training env."""
+
+        def pausing(hook: Callable[[], Any]) -> Callable[[], Any]:
+            def paused() -> Any:
+                tap.paused = True
+                result = hook()
+                tap.paused = False
+                return result
+
+            return paused
+
+        end = self._guarded(root.on_training_end)
+
+        def on_training_end() -> None:
+            tap.paused = True
+            end()
+            self.stop(finished=True)  # An EventCallback does not pass this call on to us.
+
+        hooks = {name: pausing(getattr(root, name)) for name in _HOOKS}
+        self._stack.callback(Patch(root, {**hooks, "on_training_end": on_training_end}).undo)
+
+    def _follow_model(self) -> None:
+        """See exceptions, after which ``learn`` calls no callback, and saves of the model."""
+        model = self._model
+        excluded = model._excluded_save_params
+
+        def on_save() -> list[str]:
+            # A job that restarts from this save needs the run to reach at least as far.
+            self._bookmark["step"] = self.recorder.n_steps
+            self.recorder.flush()
+            return [*excluded(), *patch.names]
+
+        guarded = {n: self._guarded(getattr(model, n)) for n in _GUARDED if hasattr(model, n)}
+        patch = Patch(model, {**guarded, "_excluded_save_params": on_save})
+        self._stack.callback(patch.undo)
+        setattr(model, _BOOKMARK, self._bookmark)
+
+    def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except BaseException:
+                self.stop(finished=False)
+                raise
+
+        return guarded
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PostgameWarning, stacklevel=3)

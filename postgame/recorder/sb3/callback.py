@@ -1,0 +1,157 @@
+"""The callback that records a Stable-Baselines3 model's training."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from postgame.errors import InputError, PostgameWarning, unknown
+from postgame.recorder.recorder import Recorder
+from postgame.recorder.sb3.attachment import Attachment, release, saved_step
+from postgame.recorder.sb3.config import fill_path, hyperparameters
+from postgame.recorder.sb3.heads import Head
+from postgame.recorder.sb3.layers import Layers
+from postgame.recorder.sb3.logs import family
+from postgame.run.run import is_run, open_run
+from postgame.store.signature import HEADS
+
+
+class _Options(TypedDict, total=False):
+    checkpoint_every: int | None
+    feature_names: Sequence[str] | None
+    action_names: Sequence[str] | None
+    info_keys: Sequence[str]
+    replay_every: int
+    strict: bool
+
+
+class RecordCallback(BaseCallback):
+    """Record training, without changing it: ``model.learn(n, callback=RecordCallback(path))``.
+
+    The run holds executed actions, and observations and rewards as they are before
+    ``VecNormalize``. Heads, hyperparameters, replay draws, logged values and the episodes of an
+    ``EvalCallback`` are found by themselves. A second ``learn`` continues the run.
+
+    Parameters
+    ----------
+    path
+        The run's folder. ``{name}`` stands for that entry of the config, as in
+        ``runs/{env}_{buffer_size}_{seed}.zarr``.
+    heads
+        Heads to add or replace, for algorithms other than DQN, PPO, A2C, SAC, TD3 and DDPG. Each
+        is a function of the observations that the model's own networks take: normalising and
+        transposing are added for you. Actions, in or out, are in the environment's units.
+    config
+        Entries to add to the hyperparameters, or to replace them.
+    resume
+        Continue the run at ``path`` if there is one. A model that was saved from it continues at
+        the step of that save; later rows are kept but no longer count.
+    resume_step
+        Continue from this step instead.
+    **options
+        ``checkpoint_every``, ``feature_names``, ``action_names``, ``info_keys``, ``replay_every``
+        and ``strict``, as for `postgame.Recorder`.
+
+    Attributes
+    ----------
+    recorder
+        The `postgame.Recorder` of the latest ``learn``. Other callbacks may log to it.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        heads: Mapping[str, Head] | None = None,
+        config: Mapping[str, Any] | None = None,
+        resume: bool = False,
+        resume_step: int | None = None,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__()
+        for name in options.keys() - _Options.__annotations__:
+            raise unknown("option", name, [*_Options.__annotations__, "heads", "config", "resume"])
+        for name, head in (heads or {}).items():
+            if name not in HEADS:
+                raise unknown("head", name, HEADS)
+            if not callable(head):
+                raise InputError(f"The {name} head is a {type(head).__name__}. Pass a function.")
+        self._template, self._heads, self._config = path, heads, dict(config or {})
+        self._resume, self._resume_step = resume or resume_step is not None, resume_step
+        self._options = options
+        self._attachment: Attachment | None = None
+        self._recorded_config = ""
+
+    @property
+    def recorder(self) -> Recorder:
+        if self._attachment is None:
+            raise InputError("The recorder exists once model.learn has started with this callback.")
+        return self._attachment.recorder
+
+    def _on_training_start(self) -> None:
+        root = self.locals.get("callback", self)
+        if sum(isinstance(member, RecordCallback) for member in family(root)) > 1:
+            raise InputError("This learn() has several RecordCallbacks. Pass one.")
+        release(self.training_env)
+        layers = Layers.of(self.training_env)
+        config = {"env": layers.env_name, **hyperparameters(self.model), **self._config}
+        again = self._attachment is not None and self._attachment.fits(self.model, layers)
+        again = again and repr(config) == self._recorded_config
+        if again:
+            self.recorder.reopen()
+        recorder = self.recorder if again else self._open(layers, config)
+        attachment = Attachment(self.model, layers, recorder)
+        try:
+            if not again:
+                attachment.watch(self._heads)
+            attachment.start(root, reset=self.locals.get("reset_num_timesteps", True))
+        except BaseException:
+            attachment.stop(finished=False)
+            raise
+        self._attachment, self._recorded_config, self._resume_step = attachment, repr(config), None
+
+    def _resumption(self, path: Path) -> tuple[bool, int | None]:
+        """Whether to continue the run at ``path``, and from which step if not from its end."""
+        if self._resume_step is not None or not is_run(path):
+            return self._resume, self._resume_step
+        run = open_run(path)
+        step = saved_step(self.model, run.id)
+        is_ours = self._attachment is not None and self.recorder.id == run.id
+        if step is not None and (self._resume or is_ours):
+            return True, step if step < len(run) else None
+        if self._resume and len(run):
+            warnings.warn(
+                f"This model was not saved from {path}, but its steps will follow the {len(run):,} "
+                "there as if it were the same agent. To start over, pass resume_step=0.",
+                PostgameWarning,
+                stacklevel=2,
+            )
+        return self._resume, None
+
+    def _open(self, layers: Layers, config: Mapping[str, Any]) -> Recorder:
+        path = fill_path(self._template, config)
+        resume, step = self._resumption(path)
+        options: dict[str, Any] = {**self._options}
+        if options.get("action_names") is None:
+            options["action_names"] = layers.action_names
+        return Recorder(
+            path,
+            config=config,
+            observation_space=layers.observation_space,
+            action_space=layers.below[0].action_space,
+            env_id=layers.env_id,
+            resume=resume,
+            resume_step=step,
+            **options,
+        )
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        assert self._attachment is not None
+        self._attachment.stop(finished=True)

@@ -1,0 +1,226 @@
+"""The heads of a Stable-Baselines3 policy, as functions of observations as they are recorded.
+
+Stable-Baselines3 normalises, transposes, clips and rescales in NumPy, outside its networks. Here
+those steps are redone in torch, so that they become part of each checkpoint.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, ContinuousCritic
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor, nn
+
+Head: TypeAlias = Callable[..., Tensor]
+
+_ACTING_METHODS = ("_predict", "get_distribution", "_get_action_dist_from_latent")
+
+
+def refusal(policy: BasePolicy) -> str | None:
+    """Why no function of one observation can stand for ``policy``, or None if one can."""
+    parameters = inspect.signature(policy._predict).parameters
+    name = type(policy).__name__
+    if "lstm_states" in parameters:
+        return (
+            f"{name} is a recurrent policy: its action also depends on earlier observations, so "
+            "an explanation in terms of the current one would be wrong."
+        )
+    if "action_masks" in parameters:
+        return (
+            f"{name} acts under action masks, which are not part of its observation, so an "
+            "explanation of its network would be about actions that it could not take."
+        )
+    return None
+
+
+def find_heads(
+    policy: BasePolicy, *, wrappers: Iterable[Any] = (), extra: Mapping[str, Head] | None = None
+) -> dict[str, Head]:
+    """The heads of ``policy`` by name, ready to be watched.
+
+    Parameters
+    ----------
+    policy
+        A model's ``policy``.
+    wrappers
+        The vector wrappers between the policy and the recorded observations, outermost first. The
+        statistics of each ``VecNormalize`` among them are read anew at every checkpoint.
+        Channel-last frames are transposed wherever the next stage takes them channel-first.
+    extra
+        Heads to add or replace, as functions of the observations that the policy's networks take.
+    """
+    found = _networks(policy)
+    if extra and not isinstance(policy.action_space, spaces.Box):
+        found.pop("action", None)  # A bare choice of action is only the last resort.
+    inputs = _Inputs(policy, [w for w in wrappers if isinstance(w, VecNormalize)])
+    heads = {**found, **(extra or {})}
+    return {name: _of_recorded(function, policy, inputs) for name, function in heads.items()}
+
+
+def _networks(policy: Any) -> dict[str, Head]:
+    """The heads that ``policy`` is known to have, as functions of its own observations."""
+    heads: dict[str, Head] = {}
+    if isinstance(policy.action_space, spaces.Box):
+        bounds = _Bounds(policy.action_space).to(policy.device)
+        heads["action"] = _continuous_action(policy, bounds)
+        if isinstance(getattr(policy, "critic", None), ContinuousCritic):
+            heads["critic"] = _critic(policy.critic, bounds)
+    elif isinstance(policy, ActorCriticPolicy):
+        heads["logits"] = _logits(policy)
+    elif hasattr(policy, "q_net"):
+        heads["q_values"] = lambda observations: policy.q_net(observations)
+    else:
+        heads["action"] = lambda observations: policy._predict(observations, deterministic=True)
+    if isinstance(policy, ActorCriticPolicy):
+        heads["value"] = lambda observations: policy.predict_values(observations)
+    return heads
+
+
+def _continuous_action(policy: BasePolicy, bounds: _Bounds) -> Head:
+    def action(observations: Any) -> Tensor:
+        chosen = policy._predict(observations, deterministic=True).flatten(1)
+        if policy.squash_output:
+            return bounds.low + 0.5 * (chosen + 1.0) * (bounds.high - bounds.low)
+        return torch.clamp(chosen, bounds.low, bounds.high)
+
+    return action
+
+
+def _critic(critic: ContinuousCritic, bounds: _Bounds) -> Head:
+    def q_values(observations: Any, actions: Tensor) -> Tensor:
+        scaled = 2.0 * ((actions.flatten(1) - bounds.low) / (bounds.high - bounds.low)) - 1.0
+        if type(critic).forward is not ContinuousCritic.forward:
+            return torch.cat(critic(observations, scaled), dim=1)
+        # The critic's own forward switches gradients on or off, which does not belong in a graph.
+        features = critic.extract_features(observations, critic.features_extractor)
+        joined = torch.cat([features, scaled], dim=1)
+        return torch.cat([network(joined) for network in critic.q_networks], dim=1)
+
+    return q_values
+
+
+def _logits(policy: ActorCriticPolicy) -> Head:
+    def logits(observations: Any) -> Tensor:
+        features = BasePolicy.extract_features(policy, observations, policy.pi_features_extractor)
+        output: Tensor = policy.action_net(policy.mlp_extractor.forward_actor(features))
+        return output
+
+    def log_probabilities(observations: Any) -> Tensor:
+        parts: Any = policy.get_distribution(observations).distribution
+        return torch.cat([p.logits for p in (parts if isinstance(parts, list) else [parts])], dim=1)
+
+    # A subclass that builds its own distribution may not act on the last layer's output.
+    stock = all(getattr(type(policy), n) is getattr(ActorCriticPolicy, n) for n in _ACTING_METHODS)
+    return logits if stock else log_probabilities
+
+
+def _of_recorded(function: Head, policy: BasePolicy, inputs: _Inputs) -> Head:
+    def head(observations: Any, *actions: Tensor) -> Tensor:
+        with _acting(policy):
+            return function(inputs(observations), *actions)
+
+    head.postgame_refresh = inputs.refresh  # type: ignore[attr-defined]
+    return head
+
+
+@contextmanager
+def _acting(policy: nn.Module) -> Iterator[None]:
+    """Stable-Baselines3 acts in evaluation mode, whichever mode the last update left behind."""
+    training = [module for module in policy.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class _Bounds(nn.Module):
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32).flatten())
+        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32).flatten())
+
+
+class _Normalise(nn.Module):
+    """What one ``VecNormalize`` does to one array of an observation."""
+
+    mean: Tensor
+    remainder: Tensor
+    deviation: Tensor
+
+    def __init__(self, wrapper: VecNormalize, key: str | None) -> None:
+        super().__init__()
+        self.wrapper, self.key = wrapper, key
+        for name in ("mean", "remainder", "deviation"):
+            self.register_buffer(name, torch.zeros(self._statistics().mean.shape))
+
+    def _statistics(self) -> Any:
+        statistics: Any = self.wrapper.obs_rms
+        return statistics if self.key is None else statistics[self.key]
+
+    def refresh(self) -> None:
+        # The mean is float64. Two float32 parts keep its digits where it dwarfs the deviation.
+        statistics = self._statistics()
+        rounded = np.asarray(statistics.mean, dtype=np.float32)
+        self.mean.copy_(torch.as_tensor(rounded))
+        self.remainder.copy_(torch.as_tensor(statistics.mean - rounded))
+        self.deviation.copy_(torch.as_tensor(np.sqrt(statistics.var + self.wrapper.epsilon)))
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.wrapper.norm_obs:
+            return values
+        centred = _laid_out(values, self.mean.shape) - self.mean - self.remainder
+        limit = float(self.wrapper.clip_obs)
+        return torch.clamp(centred / self.deviation, -limit, limit)
+
+
+class _Inputs(nn.Module):
+    """Turns recorded observations into those that the policy's networks take."""
+
+    def __init__(self, policy: BasePolicy, normalisers: list[VecNormalize]) -> None:
+        super().__init__()
+        space = policy.observation_space
+        leaves: Any = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self.shapes = {key: leaf.shape for key, leaf in leaves.items()}
+        self.stages = nn.ModuleList(
+            nn.Sequential(*(_Normalise(w, key) for w in reversed(normalisers) if _covers(w, key)))
+            for key in leaves
+        )
+        self.to(policy.device)
+        self.refresh()
+
+    def refresh(self) -> None:
+        for module in self.modules():
+            if isinstance(module, _Normalise):
+                module.refresh()
+
+    def forward(self, observations: Any) -> Any:
+        leaves = {None: observations} if None in self.shapes else observations
+        prepared = {
+            key: _laid_out(stage(leaves[key]), shape)
+            for (key, shape), stage in zip(self.shapes.items(), self.stages, strict=True)
+        }
+        return prepared.get(None, prepared)
+
+
+def _covers(wrapper: VecNormalize, key: str | None) -> bool:
+    # A wrapper made with norm_obs=False has no statistics, and would ask the one below for them.
+    statistics = vars(wrapper).get("obs_rms")
+    return statistics is not None and (key is None or key in statistics)
+
+
+def _laid_out(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """``values`` with rows of ``shape``, which they have already unless they are channel-last."""
+    return values if tuple(values.shape[1:]) == tuple(shape) else values.permute(0, 3, 1, 2)

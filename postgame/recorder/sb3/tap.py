@@ -1,0 +1,221 @@
+"""Record each training step as it leaves one layer of a Stable-Baselines3 vector environment.
+
+A callback sees steps too late: the last observation of an episode has been normalised and clipped
+by then, and the statistics that the policy acted under have moved on.
+"""
+
+from __future__ import annotations
+
+import copy
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from postgame.recorder.intake import Info, score_of
+from postgame.recorder.patch import Patch
+from postgame.recorder.sb3.layers import Layers
+from postgame.store.spaces import Array, Nested
+
+if TYPE_CHECKING:
+    from postgame.recorder.recorder import Recorder
+
+
+@dataclass(slots=True)
+class Position:
+    """Where the environments stand before their next step.
+
+    Attributes
+    ----------
+    observations
+        One for each environment.
+    at_start
+        For each one, whether its observation begins an episode.
+    jumped
+        Whether they came here by other steps than the recorded ones, or by a reset.
+    scores
+        What each has scored in its current game, where we count that ourselves.
+    """
+
+    observations: Nested
+    at_start: Array
+    jumped: bool
+    scores: list[float]
+
+    @classmethod
+    def arrived(cls, observations: Nested, at_start: Array) -> Position:
+        return cls(_rows(observations), at_start, True, [0.0 if s else np.nan for s in at_start])
+
+    def holds(self, observations: Nested) -> bool:
+        return all(map(_same, self.observations, _rows(observations)))
+
+
+class Tap:
+    """Passes every call on unchanged, and adds the steps to ``recorder`` unless ``paused``."""
+
+    def __init__(self, layers: Layers, recorder: Recorder, position: Position) -> None:
+        self.paused = True
+        self.position = position
+        self._layers, self._recorder = layers, recorder
+        self._add = recorder.add
+        self._normaliser = layers.buried_normaliser
+        layer = layers.below[0]
+        self._step_async, self._step_wait = layer.step_async, layer.step_wait
+        self._reset = layer.reset
+        self._actions: Array = np.empty(0)
+        self._endings: list[_Ending] = []
+        self._tallies: list[_Tally] = []
+
+    def attach(self, stack: ExitStack, *, tally: bool) -> None:
+        """Start listening, until ``stack`` closes. With ``tally``, count the scores ourselves."""
+        methods: dict[str, Any] = {
+            "step_async": self._on_step_async,
+            "step_wait": self._on_step_wait,
+            "reset": self._on_reset,
+        }
+        stack.callback(Patch(self._layers.below[0], methods).undo)
+        base = self._layers.below[-1]
+        if isinstance(base, DummyVecEnv):
+            for index, env in enumerate(base.envs):
+                self._endings.append(_Ending(base, index, stack))
+                if tally:
+                    self._tallies.append(_Tally(env.unwrapped, self.position.scores, index, stack))
+
+    def _on_reset(self) -> Any:
+        observations = self._reset()
+        position = self.position
+        position.observations, position.jumped = _rows(observations), True
+        position.at_start = np.ones_like(position.at_start)
+        self._drop_scores()
+        return observations
+
+    def _on_step_async(self, actions: Array) -> None:
+        self._actions = np.array(actions)
+        self._step_async(actions)
+
+    def _on_step_wait(self) -> Any:
+        result = observations, rewards, dones, infos = self._step_wait()
+        if self._normaliser is not None:
+            rewards = self._normaliser.old_reward
+        position = self.position
+        before, at_start, jumped = position.observations, position.at_start, position.jumped
+        position.observations = after = _rows(observations)
+        # Until all the rows are in, an interruption would leave a gap.
+        position.at_start, position.jumped = dones, True
+        if self.paused:  # A callback is playing in the training environment.
+            self._drop_scores()
+            return result
+        for index, done in enumerate(dones.tolist()):
+            start, info = (before[index], self._actions[index], rewards[index]), infos[index]
+            if done or jumped:
+                self._add_unusual(index, start, done, info, jumped, jumped and not at_start[index])
+            else:
+                self._add(*start, after[index], False, False, env_id=index, info=info)
+        position.jumped = False
+        return result
+
+    def _add_unusual(
+        self, index: int, start: tuple[Any, ...], done: bool, info: Info, first: bool, midway: bool
+    ) -> None:
+        """Add a row that ends an episode, or that does not follow on from the one before."""
+        following, last = self.position.observations[index], None
+        if done:
+            last = self._last_observation(index, info)
+            if self._tallies:
+                info = {**info, "episode": {"r": self._tallies[index].take()}}
+        truncated = done and bool(info.get("TimeLimit.truncated"))
+        row = (*start, following if last is None else last, done and not truncated, truncated)
+        known = not done or last is not None
+        if known and not midway:
+            self._add(*row, env_id=index, info=info, first=first)
+            return
+        self._recorder.add_batch(
+            *map(_batched, row),
+            env_ids=[index],
+            scores=[score_of(info)],
+            infos=[info],
+            first=[first],
+            midway=[midway],
+            next_known=[known],
+        )
+
+    def _drop_scores(self) -> None:
+        for tally in self._tallies:
+            tally.take()
+
+    def _last_observation(self, index: int, info: Info) -> Nested | None:
+        overwritten = self._endings[index].overwritten if self._endings else None
+        if overwritten is None:
+            return info.get("terminal_observation")
+        # Wrappers in between have worked on the overwritten value.
+        return overwritten if len(self._layers.below) == 1 else None
+
+
+class _Ending:
+    """Saves the last observation of an environment that reuses its array.
+
+    ``DummyVecEnv`` holds on to that array without copying it, and then resets the environment.
+    """
+
+    def __init__(self, vector: DummyVecEnv, index: int, stack: ExitStack) -> None:
+        self.overwritten: Nested | None = None
+        self._vector, self._index = vector, index
+        self._reset = vector.envs[index].reset
+        stack.callback(Patch(vector.envs[index], {"reset": self._on_reset}).undo)
+
+    def _on_reset(self, **options: Any) -> Any:
+        held = self._vector.buf_infos[self._index].get("terminal_observation")
+        saved = copy.deepcopy(held)
+        result = self._reset(**options)
+        self.overwritten = None if _same(held, saved) else saved
+        return result
+
+
+class _Tally:
+    """Adds up a bare environment's rewards, where no monitor sits below the reward wrappers."""
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], totals: list[float], index: int, stack: ExitStack
+    ) -> None:
+        self._totals, self._index = totals, index
+        self._finished: list[float] = []
+        self._step, self._reset = env.step, env.reset
+        stack.callback(Patch(env, {"step": self._on_step, "reset": self._on_reset}).undo)
+
+    def take(self) -> float:
+        """The score of the game that has just ended, or NaN if only a life did."""
+        finished, self._finished = self._finished, []
+        return finished[0] if finished else np.nan  # Atari wrappers may reset several times.
+
+    def _on_step(self, action: Any) -> Any:
+        result = self._step(action)
+        self._totals[self._index] += float(result[1])
+        return result
+
+    def _on_reset(self, **options: Any) -> Any:
+        self._finished.append(self._totals[self._index])
+        self._totals[self._index] = 0.0
+        return self._reset(**options)
+
+
+def _rows(observations: Nested) -> Any:
+    """A copy of a batch, to be indexed by environment."""
+    if not isinstance(observations, dict):
+        return observations.copy()
+    leaves = (leaf.copy() for leaf in observations.values())
+    return [dict(zip(observations, row, strict=True)) for row in zip(*leaves, strict=True)]
+
+
+def _batched(value: Nested) -> Nested:
+    if isinstance(value, dict):
+        return {key: _batched(leaf) for key, leaf in value.items()}
+    return np.asarray(value)[np.newaxis]
+
+
+def _same(a: Nested, b: Nested) -> bool:
+    if isinstance(a, dict):
+        return all(_same(a[key], b[key]) for key in a)
+    return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
