@@ -40,7 +40,13 @@ def atari_jobs(options: argparse.Namespace) -> list[Job]:
     jobs = []
     grid = product(range(options.seeds), options.games or GAMES, options.capacities)
     for seed, game, capacity in grid:
-        settings = Settings(game=game, capacity=capacity, seed=seed, rounds=options.rounds)
+        settings = Settings(
+            game=game,
+            capacity=capacity,
+            seed=seed,
+            rounds=options.rounds,
+            updates_per_round=options.updates_per_round,
+        )
         job = partial(train, settings=settings, checkpoint_every=options.checkpoint_every)
         jobs.append(Job(f"{game}-capacity{capacity}-seed{seed}", asdict(settings), job))
     return jobs
@@ -68,6 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
     atari = agents.add_parser("atari", parents=[shared], help="DCQL on Atari games")
     atari.add_argument("--games", nargs="+", help="default: the paper's 20")
     atari.add_argument("--rounds", type=count, default=200, help="of 200 entries (default: 200)")
+    atari.add_argument("--updates-per-round", type=count, default=6, help="default: 6")
     atari.add_argument("--checkpoint-every", type=count, default=10_000, help="steps")
     atari.set_defaults(make_jobs=atari_jobs)
     return parser

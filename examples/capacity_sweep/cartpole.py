@@ -50,9 +50,11 @@ def train(path: Path, *, capacity: int, seed: int, n_steps: int) -> None:
         action_names=["left", "right"],
         gamma=GAMMA,
         replay_capacity=capacity,
+        replay_every=16,
         checkpoint_every=10_000,
     ) as recorder:
         env = recorder.wrap(gym.make("CartPole-v1"))
+        recorder.describe(reward_scale=1.0)
         recorder.watch(q_values=q)
         observation, _ = env.reset(seed=seed)
         for step in range(n_steps):

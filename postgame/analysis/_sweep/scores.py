@@ -105,7 +105,9 @@ def rolling_mean(values: Array, window: int | None) -> Array:
     totals = np.concatenate([[0.0], np.cumsum(values - values[0])])
     ends = np.arange(1, len(values) + 1)
     starts = np.maximum(ends - min(window or _ROLLING_WINDOW, len(values)), 0)
-    return np.asarray(values[0] + (totals[ends] - totals[starts]) / (ends - starts))
+    means = values[0] + (totals[ends] - totals[starts]) / (ends - starts)
+    # Rounding keeps equal windows tied, which matters to a test of ranks.
+    return np.asarray(means.round(9 - math.floor(math.log10(abs(values).max() + 1e-200))))
 
 
 def _check_horizons(design: Design, reaches: Array, horizons: Array, cautions: list[str]) -> None:

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy import optimize, stats
@@ -112,15 +113,17 @@ def _shapiro(residuals: Array, seed: int) -> float | None:
 
 
 def _branch_reason(p: float | None, rejected: bool, can_rank: bool, fewest: int, noun: str) -> str:
-    shown = "cannot be run" if p is None else f"gives p = {p:.3g}"
-    if rejected and can_rank:
-        return f"Shapiro-Wilk rejects normality (p = {p:.3g}), so ranks are compared."
     if fewest >= _ENOUGH_FOR_NORMALITY and not rejected:
         return f"Shapiro-Wilk does not reject normality (p = {p:.3g}), so means are compared."
-    why = "" if can_rank else ": a test of ranks could not reach significance with so few"
+    if fewest >= _ENOUGH_FOR_NORMALITY and can_rank:
+        return f"Shapiro-Wilk rejects normality (p = {p:.3g}), so ranks are compared."
+    shown = "cannot be run" if p is None else f"gives p = {p:.3g}"
+    choice = "Ranks are compared, which does not need it" if rejected else "ANOVA assumes it"
+    if not can_rank:
+        choice = "ANOVA assumes it, since a test of ranks cannot reach significance with so few"
     return (
         f"With {counted(fewest, noun)} in a level, normality cannot be judged (Shapiro-Wilk "
-        f"{shown}). ANOVA assumes it{why}."
+        f"{shown}). {choice}."
     )
 
 
@@ -131,6 +134,7 @@ def _smallest_rank_p(sizes: list[int]) -> float:
     return math.exp(ways - math.lgamma(sum(sizes) + 1))
 
 
+@cache
 def _detectable(k: int, n_each: float, df: int, alpha: float) -> float:
     """In standard deviations, the shift of one level that an F test finds with `POWER`."""
     critical = stats.f.isf(alpha, k - 1, df)

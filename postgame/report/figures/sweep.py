@@ -96,7 +96,7 @@ class _Figures:
         return frame.drop("block", "of", *(() if self.by else ("game",)), strict=False)
 
     def _colour(self, orient: Any = "right") -> alt.Color:
-        scale = alt.Scale(scheme=alt.SchemeParams("viridis", extent=[0.92, 0]))
+        scale = alt.Scale(scheme=alt.SchemeParams("turbo", extent=[0.95, 0.03]))
         legend = alt.Legend(
             orient=orient, symbolOpacity=1, symbolType="stroke", symbolStrokeWidth=3
         )
@@ -141,7 +141,8 @@ class _Figures:
             scale = alt.Scale(domain=list(_STATUS_COLOURS), range=list(_STATUS_COLOURS.values()))
             legend = alt.Legend(orient="bottom", title=None)
             bounds = bounds.encode(color=alt.Color("status:N", scale=scale, legend=legend))
-        x = alt.X("loss:Q", title=f"Loss ({self.scale[:1].lower()}{self.scale[1:]})")
+        units = self.scale.lower() if result.normalised else self.scale
+        x = alt.X("loss:Q", title=f"Loss ({units})", axis=alt.Axis(tickCount=6))
         marks = theme.source("marks").encode(x=x)
         chart = (
             marks.transform_filter("!datum.margin").mark_rule(color=theme.FAINT)
@@ -213,7 +214,7 @@ class _Figures:
         title = "Training step" if result.axis == "step" else "Episode"
         if result.normalised:
             title += " (for all games: share of training)"
-        axis = alt.Axis(format=",~g" if result.normalised else "~s", tickCount=8)
+        axis = alt.Axis(format=",~f" if result.normalised else "~s", tickCount=8)
         base = theme.source("curves").encode(
             x=alt.X("x:Q", title=title, axis=axis, scale=alt.Scale(nice=False)),
             color=self._colour(),
