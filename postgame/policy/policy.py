@@ -129,7 +129,7 @@ class Policy:
 
     def to(self, device: str | torch.device) -> Policy:
         """The same policy, evaluated on ``cpu`` or ``cuda``."""
-        device = _check_device(device)
+        device = check_device(device)
         if device == self.device:
             return self
         replay = self.replay and Replay(self.replay.graph, self.replay.weights, device)
@@ -343,7 +343,8 @@ def _probe_gap(policy: Policy, snapshot: HeadSnapshot) -> float:
     return probes.distance(policy(states, *arrays[n_leaves:]), snapshot.probe_outputs)
 
 
-def _check_device(device: str | torch.device) -> torch.device:
+def check_device(device: str | torch.device) -> torch.device:
+    """``device`` as torch names it, if this machine has it."""
     try:
         checked = torch.device(device)
     except (RuntimeError, TypeError):

@@ -11,6 +11,7 @@ import numpy as np
 
 from postgame.errors import InputError, PostgameWarning
 from postgame.recorder.scribe import Scribe
+from postgame.store.checkpoints import check_size
 from postgame.store.signature import HEADS, Signature
 from postgame.store.snapshot import HeadSnapshot
 from postgame.store.spaces import Array, Nested
@@ -117,8 +118,8 @@ class Checkpointer:
                 f"A checkpoint cannot be added at step {step:,}. Add them in order, between the "
                 f"previous one ({self._step:,}) and the number of steps ({scribe.n_steps:,})."
             )
+        n_numbers = check_size(heads) // 4
         serial, self._serial, self._step = self._serial, self._serial + 1, step
-        n_numbers = sum(t.size for head in heads.values() for t in head.tensors.values())
         scribe.submit(lambda w: w.add_checkpoint(step, serial, training_step, heads), n_numbers)
         scribe.order("commit", wait=False)
         return serial

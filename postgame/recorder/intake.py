@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import struct
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -153,6 +154,43 @@ class Intake:
         self.last_steps[env_id] = step
         scribe.n_steps = step + 1
         return step
+
+    def add_packed(
+        self,
+        observation: bytes,
+        action: bytes | int,
+        reward: Any,
+        next_observation: bytes,
+        terminated: Any,
+        truncated: Any,
+        env_id: int,
+        info: Info | None,
+        mark: int,
+    ) -> bool:
+        """`add` for values that are known to fit the ring. False if this step needs `add` itself."""
+        scribe = self.scribe
+        step, ring = scribe.n_steps, scribe.ring
+        if step >= self._limit or step >= self._checkpointer.due or ring is None:
+            return False
+        try:
+            ring.pack(
+                ring.memory,
+                step % ring.capacity * ring.row_bytes,
+                observation,
+                next_observation,
+                action,
+                reward,
+                score_of(info) if terminated or truncated else _NAN,
+                env_id,
+                terminated,
+                truncated,
+                mark,
+            )
+        except (struct.error, TypeError, ValueError, RuntimeError):
+            return False
+        self.last_steps[env_id] = step
+        scribe.n_steps = step + 1
+        return True
 
     def add_batch(self, batch: Batch) -> Array:
         """Record several transitions. All of them are checked before any counts."""

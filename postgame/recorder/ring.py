@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,15 @@ FIRST, MIDWAY, NEXT_UNKNOWN = 1, 2, 4
 _RING_BYTES = 32 << 20
 _MAX_ROWS = 1 << 15
 _MIN_ROWS = 8
+_PYTHON_TYPES = {"int64": (int, bool), "float64": (int, bool, float)}
+_SCALARS = {
+    "rewards": "d",
+    "scores": "d",
+    "env_ids": "i",
+    "terminated": "?",
+    "truncated": "?",
+    "marks": "B",
+}
 
 
 def to_array(value: Any, what: str) -> Array:
@@ -42,26 +52,24 @@ def split(space: Space, value: Nested, what: str = "observation") -> list[Any]:
 class Lane:
     """One array of the ring. It takes nothing that it would have to broadcast or truncate."""
 
-    def __init__(self, what: str, n_rows: int, shape: tuple[int, ...], dtype: str) -> None:
-        self.array = np.zeros((n_rows, *shape), dtype)
+    def __init__(self, what: str, array: Array) -> None:
+        self.array = array
+        self.dtype, self.shape = array.dtype, array.shape[1:]
         self._what = what
-        self._shape = shape
-        self._exact: set[object] = {self.array.dtype}
-        if dtype in ("int64", "float64"):
-            self._exact |= {int, bool} if dtype == "int64" else {int, bool, float}
+        self._exact: set[object] = {self.dtype, *_PYTHON_TYPES.get(self.dtype.name, ())}
         self._rounded = False
 
     def put(self, index: int, value: Any) -> None:
         """Copy one row in."""
         known = getattr(value, "dtype", type(value)) in self._exact
-        if known and getattr(value, "shape", ()) == self._shape:
+        if known and getattr(value, "shape", ()) == self.shape:
             self.array[index] = value
         else:
-            self.array[index] = self.conform(value, self._shape)
+            self.array[index] = self.conform(value, self.shape)
 
     def conform_batch(self, values: Any, n_rows: int) -> Array:
         """``values`` as rows that fit."""
-        return self.conform(values, (n_rows, *self._shape))
+        return self.conform(values, (n_rows, *self.shape))
 
     def conform(self, value: Any, shape: tuple[int, ...]) -> Array:
         """``value`` in this shape. Only axes of length one may differ."""
@@ -71,7 +79,7 @@ class Lane:
                 raise InputError(
                     f"The {self._what} has shape {array.shape}, but {shape} was expected. Check "
                     "it against the environment's space, and that it is not a batch."
-                    if shape == self._shape
+                    if shape == self.shape
                     else f"The batch of {self._what}s has shape {array.shape}, but {shape} was "
                     "expected. Check it against the environment's space."
                 )
@@ -81,7 +89,7 @@ class Lane:
         return array
 
     def _check_loss(self, array: Array) -> None:
-        dtype = self.array.dtype
+        dtype = self.dtype
         if np.can_cast(array.dtype, dtype):
             self._exact.add(array.dtype)
             return
@@ -100,7 +108,11 @@ class Lane:
 
 
 class Ring:
-    """Step ``s`` lies in row ``s % capacity``."""
+    """Step ``s`` lies in row ``s % capacity``.
+
+    A row is one C struct, so that `pack` can fill it in a single call where observations are plain
+    arrays. The lanes are views of its fields.
+    """
 
     def __init__(
         self,
@@ -110,24 +122,27 @@ class Ring:
         info_shapes: dict[str, tuple[int, ...]],
     ) -> None:
         self.space = space
-        leaves = [
-            (f" {'.'.join(path)!r}" if path else "", leaf.shape, dtype)
+        fields = [
+            (f"{name} {list(path)}" if path else name, dtype, leaf.shape)
+            for name in ("observation", "next observation")
             for (path, leaf), dtype in zip(space.leaves, dtypes, strict=True)
         ]
-        row_bytes = 2 * sum(np.dtype((dtype, shape)).itemsize for _, shape, dtype in leaves)
-        self.capacity = n = max(_MIN_ROWS, min(_MAX_ROWS, _RING_BYTES // row_bytes))
-        self.observations, self.next_observations = (
-            [Lane(name + key, n, shape, dtype) for key, shape, dtype in leaves]
-            for name in ("observation", "next observation")
-        )
-        self.actions = Lane("action", n, *action)
-        self.rewards = Lane("reward", n, (), "float64")
-        self.infos = {k: Lane(f"info[{k!r}]", n, s, "float64") for k, s in info_shapes.items()}
-        self.terminated = np.zeros(n, bool)
-        self.truncated = np.zeros(n, bool)
-        self.env_ids = np.zeros(n, np.int32)
-        self.scores = np.zeros(n)
-        self.marks = np.zeros(n, np.uint8)
+        fields.append(("action", action[1], action[0]))
+        fields += [(name, code, ()) for name, code in _SCALARS.items()]
+        fields += [(f"info[{key!r}]", "float64", shape) for key, shape in info_shapes.items()]
+        row = np.dtype(fields, align=True)
+        self.row_bytes = row.itemsize
+        self.capacity = max(_MIN_ROWS, min(_MAX_ROWS, _RING_BYTES // row.itemsize))
+        self.memory = np.zeros(self.capacity * row.itemsize, np.uint8).data
+        rows = np.frombuffer(self.memory, row)
+        lanes = [Lane(name, rows[name]) for name, _, _ in fields[: 2 * len(dtypes)]]
+        self.observations, self.next_observations = lanes[: len(dtypes)], lanes[len(dtypes) :]
+        self.actions, self.rewards = Lane("action", rows["action"]), Lane("reward", rows["rewards"])
+        self.infos = {key: Lane(f"info[{key!r}]", rows[f"info[{key!r}]"]) for key in info_shapes}
+        self.terminated, self.truncated = rows["terminated"], rows["truncated"]
+        self.env_ids, self.scores, self.marks = rows["env_ids"], rows["scores"], rows["marks"]
+        self.packs = not space.children and not info_shapes
+        self.pack = _struct_of(row).pack_into
 
     def view(self, start: int, stop: int) -> Transitions:
         """The steps from ``start``, up to ``stop`` or to where the ring turns over."""
@@ -153,3 +168,13 @@ class Ring:
         rows = steps % self.capacity
         observations = self.space.join([lane.array[rows] for lane in self.observations])
         return observations, self.actions.array[rows]
+
+
+def _struct_of(row: np.dtype[Any]) -> struct.Struct:
+    """The same layout for ``struct``, which takes observations and array actions as bytes."""
+    codes, position = ["="], 0
+    for name, (dtype, offset, *_) in (row.fields or {}).items():
+        whole = name == "action" and dtype == np.int64
+        codes += [f"{offset - position}x", "q" if whole else _SCALARS.get(name, f"{dtype.itemsize}s")]
+        position = offset + dtype.itemsize
+    return struct.Struct("".join(codes))

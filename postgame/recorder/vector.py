@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -12,6 +13,7 @@ import numpy as np
 
 from postgame.errors import InputError, PostgameWarning
 from postgame.recorder.intake import Batch, Intake, score_of
+from postgame.recorder.patch import Patch
 from postgame.recorder.ring import split, to_array
 from postgame.recorder.units import is_ale_vector, units_from_names, units_of, wrapper_names
 from postgame.store.spaces import Array, Space
@@ -177,21 +179,18 @@ def _autoreset_mode(base: Any) -> str:
     return str(name or ("SameStep" if _LEGACY else "NextStep"))
 
 
-class _CopyFinal(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Keeps an episode's last observation from being overwritten by the reset that follows."""
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            observation = copy.deepcopy(observation)
-        return observation, reward, terminated, truncated, info
-
-
 def _copy_finals(base: Any) -> bool:
+    """Keep the resets of a synchronous vector environment from overwriting last observations."""
     if not isinstance(base, gymnasium.vector.SyncVectorEnv):
         return False
-    base.envs = [_CopyFinal(env) for env in base.envs]
+    for env in base.envs:
+        Patch(env, {"step": partial(_step_and_copy, env.step)})
     return True
+
+
+def _step_and_copy(step: Callable[[Any], tuple[Any, ...]], action: Any) -> tuple[Any, ...]:
+    result = step(action)
+    return (copy.deepcopy(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
 def _equal(these: list[Array], those: list[Array]) -> Array:

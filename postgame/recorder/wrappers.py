@@ -18,6 +18,7 @@ from postgame.recorder.vector import NOT_RESET, RecordVectorEnv
 from postgame.store.description import Units
 
 _IMMUTABLE = (int, float, np.generic)
+_WHOLE_NUMBERS = frozenset([int, np.int64, np.int32])
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,11 @@ def wrap(env: Any, intake: Intake, first_env_id: int) -> Wrapped:
 
 
 class RecordEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Passes everything through unchanged, and goes on doing so after the recorder has closed."""
+    """Passes everything through unchanged, and goes on doing so after the recorder has closed.
+
+    Values are copied as they pass, since the environment may change the action in place, and the
+    agent the observation. Those that have the ring's dtype and shape are copied as bytes.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], intake: Intake, env_id: int) -> None:
         super().__init__(env)
@@ -57,29 +62,70 @@ class RecordEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._env_id = env_id
         self._observation: Any = None
         self._mark = FIRST
+        self._dtype: Any = None
+        self._shape: tuple[int, ...] = ()
+        self._whole_actions = False
+        self._real_actions: tuple[int, ...] | None = None
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(**kwargs)
-        self._observation, self._mark = _keep(result[0]), FIRST
+        self._observation, self._mark = self._keep_observation(result[0]), FIRST
         if self._intake.scribe.ring is None:
-            self._intake.glimpse = as_batch(self._observation, "observation", single=True)
+            self._intake.glimpse = as_batch(_keep(result[0]), "observation", single=True)
         return result
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        before, intake = self._observation, self._intake
+        before, mark = self._observation, self._mark
         if before is None:
             raise InputError(NOT_RESET)
-        # The environment may change the action in place, and the agent the observation.
-        sent = _keep(action)
+        packed = self._whole_actions and type(action) in _WHOLE_NUMBERS
+        if packed:
+            sent = action
+        else:
+            packed, sent = self._keep_action(action)
         result = self.env.step(action)
         observation, reward, terminated, truncated, info = result
-        self._observation = after = _keep(observation)
-        if not intake.closed or intake.forked:
-            intake.add(
-                before, sent, reward, after, terminated, truncated, self._env_id, info, self._mark
-            )
+        self._observation = after = self._keep_observation(observation)
         self._mark = MIDWAY
+        if not (
+            packed
+            and type(before) is type(after) is bytes
+            and self._intake.add_packed(
+                before, sent, reward, after, terminated, truncated, self._env_id, info, mark
+            )
+        ):
+            self._add(before, sent, result, mark)
         return result
+
+    def _keep_observation(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:
+            return value.tobytes()
+        return _keep(value)
+
+    def _keep_action(self, action: Any) -> tuple[bool, Any]:
+        if type(action) is np.ndarray:
+            if action.shape == self._real_actions and action.dtype.kind == "f":
+                return True, action.astype(np.float64).tobytes()
+            if self._whole_actions and not action.shape and action.dtype.kind == "i":
+                return True, int(action)
+        return False, _keep(action)
+
+    def _add(self, before: Any, action: Any, result: tuple[Any, ...], mark: int) -> None:
+        """Record a step the general way, and learn what the quick way has to look for."""
+        intake = self._intake
+        if intake.closed and not intake.forked:
+            return
+        if type(before) is bytes:
+            before = np.frombuffer(before, self._dtype).reshape(self._shape)
+        if type(action) is bytes:
+            action = np.frombuffer(action).reshape(self._real_actions or ())
+        after, reward, terminated, truncated, info = result
+        intake.add(before, action, reward, after, terminated, truncated, self._env_id, info, mark)
+        ring = intake.scribe.ring
+        if self._dtype is None and ring is not None and ring.packs:
+            self._dtype, self._shape = ring.observations[0].dtype, ring.observations[0].shape
+            self._whole_actions = ring.actions.dtype == np.int64 and not ring.actions.shape
+            self._real_actions = ring.actions.shape if ring.actions.dtype == np.float64 else None
 
 
 class RecordAutoresetEnv(RecordEnv):
@@ -92,19 +138,17 @@ class RecordAutoresetEnv(RecordEnv):
         return super().reset(**kwargs)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        before, intake, sent = self._observation, self._intake, _keep(action)
+        before, sent = self._observation, _keep(action)
         if before is None:
             raise InputError(NOT_RESET)
         result = self.env.step(action)
         observation, reward, terminated, truncated, info = result
         self._observation, was_reset = _keep(observation), self._ended
         if was_reset:
-            intake.last_steps[self._env_id] = -1
-        elif not intake.closed or intake.forked:
+            self._intake.last_steps[self._env_id] = -1
+        else:
             after, own = info.get("final_observation", observation), info.get("final_info", info)
-            intake.add(
-                before, sent, reward, after, terminated, truncated, self._env_id, own, self._mark
-            )
+            self._add(before, sent, (after, reward, terminated, truncated, own), self._mark)
         self._mark = FIRST if was_reset or terminated or truncated else MIDWAY
         self._ended = (terminated or truncated) and "final_observation" not in info
         return result

@@ -273,7 +273,7 @@ class Run:
         return self.observations[self.window(step)]
 
     def fingerprint(self, step: int | None = None) -> str:
-        """A hash that changes only if the steps or checkpoints up to ``step``, or their names, do."""
+        """A hash of the steps, checkpoints and names up to ``step``. Later steps leave it alone."""
         checkpoint, window = self.checkpoint_at(step), self.window(step)
         earlier = self.checkpoints[: self._count_up_to(checkpoint.step)]
         signature = self.signature

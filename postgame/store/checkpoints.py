@@ -54,7 +54,29 @@ class Checkpoint:
     @property
     def key(self) -> str:
         """The array that holds it."""
-        return f"weights/{self.serial}"
+        return weights_array(self.serial)[0]
+
+    @property
+    def axis(self) -> str:
+        """The name of that array's axis."""
+        return weights_array(self.serial)[1]
+
+
+def weights_array(serial: int) -> tuple[str, str]:
+    """A checkpoint's array and its axis. xarray needs a name for each length in a group."""
+    return f"weights/{serial}", f"byte_{serial}"
+
+
+def check_size(heads: Mapping[str, HeadSnapshot]) -> int:
+    """At most how many bytes these heads take, if that is within the limit."""
+    arrays = [a for h in heads.values() for a in (*h.tensors.values(), *h.probe_inputs, h.probe_outputs)]
+    n_bytes = _ALIGNMENT + sum(array.nbytes + _ALIGNMENT for array in arrays)
+    if n_bytes > MAX_CHECKPOINT_BYTES:
+        raise InputError(
+            f"A checkpoint would take {n_bytes >> 20:,} MiB, over the limit of "
+            f"{MAX_CHECKPOINT_BYTES >> 20:,} MiB. Watch fewer heads."
+        )
+    return n_bytes
 
 
 class _Packer:
@@ -90,11 +112,6 @@ def pack(heads: Mapping[str, HeadSnapshot]) -> tuple[Layout, Array]:
         }
         for name, head in heads.items()
     }
-    if packer.n_bytes > MAX_CHECKPOINT_BYTES:
-        raise InputError(
-            f"The checkpoint takes {packer.n_bytes >> 20:,} MiB, over the limit of "
-            f"{MAX_CHECKPOINT_BYTES >> 20:,} MiB. Watch fewer heads."
-        )
     manifest = {
         "n_bytes": packer.n_bytes,
         "content": hashlib.sha256(b"".join(packer.offsets)).hexdigest(),

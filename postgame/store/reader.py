@@ -85,6 +85,11 @@ class Store:
         self._stamp = stamp
 
     @property
+    def is_latest(self) -> bool:
+        """Whether nothing has been committed since this was opened."""
+        return self._read_root()[1] == self.commit
+
+    @property
     def signature(self) -> Signature:
         """The run's spaces and names."""
         if self.description.signature is None:
@@ -109,16 +114,25 @@ class Store:
         """One array of a table."""
         key = f"{table}/{name}"
         if key not in self._columns:
-            n_rows, shape = self.commit.rows[table], self.shapes(table)[name]
-            dtype = TABLES[table].columns.get(name)
-            layout = self.layout(key) if n_rows else Layout(dtype or "float32", shape or (), 1)
-            if dtype not in (None, layout.dtype) or shape not in (None, layout.shape):
-                raise FormatError(
-                    f"The array {key} of {self.location} holds {layout.dtype} rows of shape "
-                    f"{layout.shape}, which does not fit the run. Restore it from another copy."
-                )
+            n_rows = self.commit.rows[table]
+            if n_rows:
+                layout = self.checked_layout(key, table)
+            else:
+                dtype = TABLES[table].columns.get(name, "float32")
+                layout = Layout(dtype, self.shapes(table)[name] or (), 1)
             self._columns[key] = Column(self, key, layout, n_rows)
         return self._columns[key]
+
+    def checked_layout(self, key: str, table: str) -> Layout:
+        """How the array ``key`` is stored, which has to suit its place in ``table``."""
+        layout, name = self.layout(key), key.rpartition("/")[2]
+        dtype, shape = TABLES[table].columns.get(name), self.shapes(table)[name]
+        if dtype not in (None, layout.dtype) or shape not in (None, layout.shape):
+            raise FormatError(
+                f"The array {key} of {self.location} holds {layout.dtype} rows of shape "
+                f"{layout.shape}, which does not fit the run. Restore it from another copy."
+            )
+        return layout
 
     def layout(self, key: str) -> Layout:
         """How the array ``key`` is stored."""

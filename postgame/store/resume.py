@@ -16,6 +16,7 @@ from postgame.store.description import Description
 from postgame.store.documents import METADATA, encode_group
 from postgame.store.episodes import Rows, take
 from postgame.store.files import PARTIAL, Batch, WriterLock
+from postgame.store.inventory import abandoned_key
 from postgame.store.reader import Store
 from postgame.store.schema import TABLES, Commit, Resume, leaf_columns
 from postgame.store.timeline import Timeline
@@ -112,7 +113,7 @@ def _cut(store: Store, timeline: Timeline, episodes: Rows, step: int) -> Rows:
 
 def _set_aside(store: Store, state: Commit, path: Path) -> None:
     """Copy the rows that ``state`` no longer counts. Their checkpoints stay where they are."""
-    key = f"abandoned/{len(state.resumes)}"
+    key = abandoned_key(len(state.resumes))
     shutil.rmtree(path / key, ignore_errors=True)
     batch = Batch(path)
     try:

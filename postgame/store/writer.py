@@ -14,11 +14,12 @@ from postgame.store import checkpoints
 from postgame.store.appender import ArrayAppender, TableAppender
 from postgame.store.chunks import Layout
 from postgame.store.description import Description
-from postgame.store.documents import METADATA, digest, encode_group
+from postgame.store.documents import METADATA, count, decode_node, digest, encode_group
 from postgame.store.episodes import EpisodeTracker, Rows, Transitions
 from postgame.store.files import LOCK, PARTIAL, Batch, WriterLock, sync, write_atomically
+from postgame.store.limits import MAX_METADATA_BYTES
 from postgame.store.reader import Store, document_key
-from postgame.store.schema import TABLES, Commit, encode_root, info_columns, leaf_columns
+from postgame.store.schema import ROOT_KEY, TABLES, Commit, decode_root, encode_root, info_columns, leaf_columns
 from postgame.store.signature import HEADS
 from postgame.store.snapshot import HeadSnapshot
 from postgame.store.spaces import Array
@@ -134,7 +135,7 @@ class RunWriter:
             if head.graph is not None:
                 self._add_document(head.graph)
         self._add_group("weights")
-        array = ArrayAppender(self._batch, f"weights/{serial}", f"byte_{serial}", layout)
+        array = ArrayAppender(self._batch, *checkpoints.weights_array(serial), layout)
         array.append(packed)
         array.stage(final=True)
         self._add_row(
@@ -176,8 +177,12 @@ class RunWriter:
             self._open_changed = False
         for table in self._tables.values():
             table.stage(final=final)
+        root = encode_root(self.description, self.state)
+        # A commit that readers would refuse must not take the place of one that they accept.
+        count(len(root), MAX_METADATA_BYTES, "the size of the run's metadata in bytes")
+        decode_root(decode_node(root, "group")["attributes"][ROOT_KEY], str(self.path))
         self._batch.publish()
-        write_atomically(self.path / METADATA, encode_root(self.description, self.state))
+        write_atomically(self.path / METADATA, root)
 
     def release(self) -> None:
         """Stop writing, and drop whatever is not committed."""

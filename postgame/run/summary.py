@@ -1,0 +1,105 @@
+"""A run in a few lines, worked out without torch or polars."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from postgame.run.run import Run
+from postgame.store.checkpoints import StoredCheckpoint
+from postgame.store.spaces import Array
+from postgame.store.timeline import Timeline
+
+Facts = Iterator[tuple[str, str]]
+_N_RECENT = 100
+_MAX_NAMES = 24
+
+
+def facts(run: Run) -> list[tuple[str, str]]:
+    """Labelled lines on whatever the run has."""
+    parts = (_provenance, _spaces, _episodes, _checkpoints, _extras)
+    return [(label, text) for part in parts for label, text in part(run) if text]
+
+
+def cautions(run: Run) -> list[str]:
+    """What limits the explanations of this run."""
+    found = [] if run.refusal is None else [f"Its policy cannot be explained. {run.refusal}"]
+    if run.lossy:
+        found.append("Its frames had been through lossy compression before they were imported.")
+    if run.checkpoints:
+        failures = StoredCheckpoint(run.store, run.checkpoint_at()).failures
+        found += [f"The {h} head has no graph, because {why}." for h, why in failures.items() if why]
+    return found
+
+
+def _provenance(run: Run) -> Facts:
+    description = run.store.description
+    yield "Run", f"{run.name} (id {run.id}, begun {description.created})"
+    yield "Status", "finished" if run.finished else "unfinished: still training, or stopped early"
+    yield "Environment", run.env_id or ""
+    yield "Imported from", run.source or ""
+    yield "Steps", f"{len(run):,}"
+    if resumes := run.store.commit.resumes:
+        n_abandoned = sum(resume.n_abandoned for resume in resumes)
+        abandoned = f"; {n_abandoned:,} abandoned steps do not count" if n_abandoned else ""
+        yield "Resumed at", _listed([f"{resume.step:,}" for resume in resumes], "; ") + abandoned
+
+
+def _spaces(run: Run) -> Facts:
+    signature = run.store.description.signature
+    if signature is not None:
+        changes = ", ".join(run.units.observations)
+        yield "Observations", f"{signature.observation_space}" + (changes and f", {changes}")
+        yield "Features", _listed(list(signature.feature_names or ()))
+        yield "Actions", f"{signature.action_space}"
+        yield "Action names", _listed(list(signature.action_names or ()))
+
+
+def _episodes(run: Run) -> Facts:
+    episodes = Timeline(run.store).episodes
+    if not len(run):
+        return
+    ended = episodes["terminated"] | episodes["truncated"]
+    complete = ended & episodes["first_observation_known"]
+    n_envs = len(np.unique(episodes["env"]))
+    envs = f", in {n_envs:,} environments" if n_envs > 1 else ""
+    yield "Episodes", f"{complete.sum():,} complete, {(~complete).sum():,} incomplete{envs}"
+    yield run.units.return_label.capitalize(), _recent(episodes["return"][complete])
+    yield run.units.score_label.capitalize(), _recent(episodes["score"][~np.isnan(episodes["score"])])
+
+
+def _recent(values: Array) -> str:
+    if not len(values):
+        return ""
+    recent = values[-_N_RECENT:]
+    with np.errstate(all="ignore"):
+        return f"mean {recent.mean():,.6g} over the last {len(recent)}; best {values.max():,.6g}"
+
+
+def _checkpoints(run: Run) -> Facts:
+    if not run.checkpoints:
+        yield "Checkpoints", "none"
+        return
+    first, last = run.checkpoints[0].step, run.checkpoints[-1].step
+    yield "Checkpoints", f"{len(run.checkpoints):,}, from step {first:,} to {last:,}"
+    yield "Heads", ", ".join(run.heads)
+
+
+def _extras(run: Run) -> Facts:
+    commit, description = run.store.commit, run.store.description
+    if run.n_updates:
+        thinning = f"; 1 update in {run.replay_every:,} is kept" if run.replay_every > 1 else ""
+        yield "Replay", f"{run.n_updates:,} updates drew {run.n_draws:,} samples{thinning}"
+    yield "Replay capacity", f"{run.replay_capacity:,}" if run.replay_capacity else ""
+    yield "Evaluations", f"{n:,} episodes" if (n := commit.rows["evaluations"]) else ""
+    yield "Scalars", _listed(list(commit.scalar_names))
+    yield "Info keys", _listed(list(description.info_keys))
+    yield "Config", json.dumps(run.config, ensure_ascii=False) if run.config else ""
+    yield "Recorded with", ", ".join(f"{name} {v}" for name, v in run.versions.items())
+
+
+def _listed(names: list[str], separator: str = ", ") -> str:
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return separator.join(names[:_MAX_NAMES]) + more
