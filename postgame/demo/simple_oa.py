@@ -41,7 +41,7 @@ class SimpleOA(gymnasium.Env[NDArray[np.float32], NDArray[np.float32]]):
     """The environment registered as ``postgame/SimpleOA-v0``.
 
     An observation holds `FEATURE_NAMES` divided by `SCALES`; differences and distances are agent
-    minus gate. The episode ends at the gate's x, after 56 to 64 steps, with +100 inside the gate
+    minus gate. The episode ends at the gate's x, after 57 to 64 steps, with +100 inside the gate
     and −100 outside. The last step's ``info["is_success"]`` says which.
 
     Parameters

@@ -44,6 +44,7 @@ def train(
         checkpoint_every=every,
         gamma=settings.gamma,
         n_step=settings.n_step,
+        reward_scale=1.0,  # The critic is watched in the units of the recorded rewards.
     )
     # Networks this small only lose time to a second thread.
     with recorder, threadpool_limits(1):

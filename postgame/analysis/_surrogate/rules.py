@@ -1,0 +1,118 @@
+"""A tree in words: the rules, and the rows from which its diagram is drawn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import polars as pl
+
+from postgame.analysis._surrogate.actions import Continuous
+from postgame.analysis._surrogate.tree import Formula, Leaf, Split, Tree
+from postgame.store.spaces import Array
+
+_PLAIN = re.compile(r"[^\W\d](?:[\w .\[\],]*[\w\]])?")
+_DIGITS = 3, 4, 5, 6, 8, 10, 13
+
+
+def readable(tree: Tree, matrix: Array) -> Tree:
+    """The tree with the fewest digits that leave its actions on ``matrix`` all but unchanged."""
+    exact = tree.decide(matrix)
+    tolerance = 0.01 * tree.actions.scale if isinstance(tree.actions, Continuous) else 0
+    for digits in _DIGITS:
+        short = tree.rounded(digits)
+        if (np.abs(short.decide(matrix) - exact) > tolerance).any(axis=1).mean() <= 0.005:
+            return short
+    return tree
+
+
+def write_sum(formula: Formula, name: Callable[[int], str], times: str = " × ") -> str:
+    """A formula in the order in which it is evaluated."""
+    parts = [(formula.intercept, "")] if formula.intercept or not formula.terms else []
+    parts += [(coefficient, name(feature)) for feature, coefficient in formula.terms]
+    text = ""
+    for number, factor in parts:
+        size = repr(abs(number)).removesuffix(".0")
+        term = size if not factor else factor if abs(number) == 1 else f"{size}{times}{factor}"
+        sign = "-" if number < 0 else "+"
+        text += f" {sign} {term}" if text else f"{sign}{term}".removeprefix("+")
+    return text
+
+
+def _quoted(name: str) -> str:
+    """A name that cannot be mistaken for the formula around it, on one line."""
+    return name if _PLAIN.fullmatch(name) else repr(name)
+
+
+def _lines(tree: Tree, node: Split | Leaf) -> list[str]:
+    def write(formula: Formula) -> str:
+        return write_sum(formula, lambda feature: _quoted(tree.features[feature]))
+
+    if isinstance(node, Split):
+        return [f"{write(node.test)} <= {write(Formula(node.threshold))}"]
+    actions, lines = tree.actions, []
+    for i, (name, group) in enumerate(zip(map(_quoted, actions.names), actions.groups, strict=True)):
+        formulas = [(k, f) for k, f in enumerate(node.formulas[group]) if f is not None]
+        if isinstance(actions, Continuous):
+            lines.append(f"{name} = {write(formulas[0][1])}")
+            continue
+        choices = [(_quoted(actions.choice_names[i][k]), formula) for k, formula in formulas]
+        if len(choices) == 1:
+            lines.append(f"{name} = {choices[0][0]}")
+        elif len(choices) == 2:
+            (usual, _), (other, formula) = sorted(choices, key=lambda c: c[1] != Formula(0.0))
+            lines.append(f"{name} = {other} if {write(formula)} > 0, else {usual}")
+        else:
+            lines.append(f"{name} = the highest of")
+            lines += [f"  {choice}: {write(formula)}" for choice, formula in choices]
+    return lines
+
+
+def clipping(tree: Tree) -> list[str]:
+    """A sentence for each action component that has bounds."""
+    actions = tree.actions
+    if not isinstance(actions, Continuous):
+        return []
+    return [
+        f"{_quoted(name)} is then clipped to [{low:.6g}, {high:.6g}]."
+        for name, low, high in zip(actions.names, actions.low, actions.high, strict=True)
+        if np.isfinite([low, high]).any()
+    ]
+
+
+def rules(tree: Tree) -> str:
+    """Nested if and else, with each leaf's share of the states."""
+
+    def visit(node: Split | Leaf, indent: str) -> Iterator[str]:
+        first, *others = _lines(tree, node)
+        if isinstance(node, Leaf):
+            yield f"{indent}{first}    ({node.share:.1%} of states)"
+            yield from (indent + line for line in others)
+            return
+        yield f"{indent}if {first}:"
+        yield from visit(node.left, indent + "    ")
+        yield f"{indent}else:"
+        yield from visit(node.right, indent + "    ")
+
+    return "\n".join([*visit(tree.root, ""), *clipping(tree)]) + "\n"
+
+
+def node_table(tree: Tree) -> pl.DataFrame:
+    """One row for each node, parents first, with the answer that leads to it from its parent."""
+    rows: list[tuple[object, ...]] = []
+
+    def visit(node: Split | Leaf, parent: int | None, depth: int, answer: str | None) -> None:
+        number, is_leaf = len(rows), isinstance(node, Leaf)
+        rows.append((number, parent, depth, answer, is_leaf, node.share, _lines(tree, node)))
+        if isinstance(node, Split):
+            visit(node.left, number, depth + 1, "yes")
+            visit(node.right, number, depth + 1, "no")
+
+    visit(tree.root, None, 0, None)
+    schema = {
+        **dict.fromkeys(["node", "parent", "depth"], pl.Int64()),
+        **{"answer": pl.String(), "leaf": pl.Boolean(), "share": pl.Float64()},
+        "lines": pl.List(pl.String),
+    }
+    return pl.DataFrame(rows, schema=schema, orient="row")

@@ -1,0 +1,119 @@
+"""The policy as a source of labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from postgame.analysis._features import Features
+from postgame.analysis._rollout import EnvFactory, check_env, env_spaces
+from postgame.analysis._surrogate.actions import Actions, Continuous, Discrete
+from postgame.analysis._surrogate.examples import Examples
+from postgame.errors import InputError, UnsupportedError
+from postgame.policy.policy import Policy, as_policy
+from postgame.store.spaces import Array, Nested, Space
+
+ACTING_HEADS = ("q_values", "logits", "probabilities", "action")
+MAX_SCORES = 128
+"""The most action components, or choices over all components, that a leaf may score."""
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    """A policy that acts. ``whole`` marks a bare function whose integer outputs are choices."""
+
+    policy: Policy
+    whole: bool = False
+
+    @classmethod
+    def of(cls, given: Any, states: Nested, make_env: EnvFactory | None) -> Teacher:
+        """A bare function or module takes its action space from the environment, if any."""
+        if isinstance(given, Policy) and given.head not in ACTING_HEADS:
+            raise UnsupportedError(
+                f"A surrogate imitates actions, and the {given.head} head chooses none. Use an "
+                "action, q_values or logits head."
+            )
+        policy, whole = as_policy(given, states), False
+        if not isinstance(given, Policy):
+            if make_env is not None:
+                policy = _acting_in(policy, env_spaces(make_env)[1])
+            elif not policy.has_gradients:
+                space = policy.signature.observation_space
+                some = space.join([a[:8].astype(np.float32) for a in space.check_batch(states)])
+                whole = np.asarray(given(some)).dtype.kind in "biu"
+        _check_actions(policy.signature.action_space)
+        if make_env is not None:
+            check_env(make_env, policy.signature)
+        return cls(policy, whole)
+
+    def label(self, states: Nested, steps: Array | None = None) -> Examples:
+        """The policy's deterministic action in each state."""
+        policy = self.policy
+        matrix = Features.of(policy, states, steps=steps).matrix
+        outputs = policy(states)
+        # A logit of minus infinity only rules a choice out.
+        if not np.isfinite(outputs if policy.head == "action" else outputs.max(axis=1)).all():
+            moment = "" if policy.step is None else f" of the checkpoint at step {policy.step}"
+            raise InputError(
+                f"The {policy.head} head{moment} returns NaN or infinite values, so its weights "
+                "have probably diverged. Explain an earlier checkpoint."
+            )
+        labels = np.asarray(policy.decide(outputs), np.float64).reshape(len(matrix), -1)
+        return Examples(matrix, labels, self._gaps(outputs))
+
+    def _gaps(self, outputs: Array) -> Array:
+        """The best Q-value less the worst. Logits stand in for Q-values, as in VIPER."""
+        space = self.policy.signature.action_space
+        if self.policy.head not in ("q_values", "logits") or "discrete" not in space.kind:
+            return np.ones(len(outputs))
+        finite = np.where(np.isfinite(outputs), outputs, outputs.max(axis=1, keepdims=True))
+        parts = np.split(finite.astype(np.float64), np.cumsum(space.n_choices)[:-1], axis=1)
+        return np.asarray(sum(np.ptp(part, axis=1) for part in parts))
+
+    def actions(self, labels: Array) -> Actions:
+        """Describe the actions, of which ``labels`` are examples."""
+        signature = self.policy.signature
+        space, names = signature.action_space, signature.actions
+        low, high = (np.ravel(bound).astype(np.float64) for bound in space.bounds)
+        if space.kind == "box" and not self.whole:
+            return Continuous.of(names, space.shape, labels, low, high)
+        if self.whole:
+            choices = tuple(np.unique(column).astype(np.int64) for column in labels.T)
+            _check_count(sum(map(len, choices)))
+        else:
+            choices = tuple(np.arange(int(a), int(b) + 1) for a, b in zip(low, high, strict=True))
+        numbers = tuple(tuple(map(str, values)) for values in choices)
+        if space.kind == "discrete":
+            return Discrete(("action",), (), choices, (signature.action_names or numbers[0],))
+        shape = () if self.whole and space.size == 1 else space.shape
+        return Discrete(names, shape, choices, numbers)
+
+
+def _acting_in(policy: Policy, space: Space) -> Policy:
+    """``policy`` with its outputs read as actions of ``space``, or as scores of its choices."""
+    _check_actions(space)
+    n_outputs = len(policy.output_names)
+    scores = "discrete" in space.kind and n_outputs == space.n_choices.sum()
+    if not scores and n_outputs != space.size:
+        raise InputError(
+            f"The policy gives {n_outputs} numbers for a state, but the environment's actions are "
+            f"{space}. Return the action, or one score for each choice."
+        )
+    signature = replace(policy.signature, action_space=space, action_names=None)
+    return Policy.from_callable(policy, signature, head="q_values" if scores else "action")
+
+
+def _check_actions(space: Space) -> None:
+    if space.children:
+        raise UnsupportedError(f"A surrogate needs its actions in one array, not in a {space}.")
+    _check_count(space.size if space.kind == "box" else int(space.n_choices.sum()))
+
+
+def _check_count(n_scores: int) -> None:
+    if n_scores > MAX_SCORES:
+        raise UnsupportedError(
+            f"The policy has {n_scores:,} action components or choices, and a surrogate takes at "
+            f"most {MAX_SCORES}. Explain it with PDP, ALE or SHAP."
+        )

@@ -1,0 +1,111 @@
+"""Whether a tree may be read as the policy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from postgame.analysis._rollout import Rollout
+from postgame.analysis._surrogate.driving import Mean
+from postgame.analysis._surrogate.fidelity import Fidelity
+
+Verdict = Literal["faithful", "partly faithful", "not faithful"]
+
+_FAITHFUL_SKILL = 0.9
+_PARTLY_SKILL = 0.75
+_PARTLY_SKILL_IF_IT_DRIVES = 0.4
+_RETURN_MARGIN = 0.1
+_ENOUGH = 30
+
+_ADVICE: dict[Verdict, str] = {
+    "faithful": "Faithful: this tree may be read as the policy, on states like these.",
+    "partly faithful": "Partly faithful: read this tree as a sketch of the policy, not as the policy.",
+    "not faithful": "Not faithful: do not read this tree as the policy.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Race:
+    """The same seeds, driven by the tree, the agent and the best constant action."""
+
+    tree: Rollout
+    agent: Rollout
+    constant: Rollout
+
+    @property
+    def outcome(self) -> Literal["alike", "different", "unclear"]:
+        """Whether the returns are within a tenth of the agent's lead over the constant."""
+        margin = _RETURN_MARGIN * abs(self.agent.returns.mean() - self.constant.returns.mean())
+        margin = max(margin, 1e-6 * np.abs(self.agent.returns).mean())
+        gap = Mean.of(self.tree.returns - self.agent.returns)
+        if abs(gap.value) > margin and not gap.low <= 0 <= gap.high:
+            return "different"
+        alike = -margin <= gap.low and gap.high <= margin and len(self.tree.returns) >= _ENOUGH
+        return "alike" if alike else "unclear"
+
+
+def judge(fidelity: Fidelity, race: Race | None) -> Verdict:
+    """The worst action component decides, and "faithful" has to hold across its interval."""
+    skill, margin = fidelity.skill.value[:-1], fidelity.skill.margin[:-1]
+    outcome = None if race is None else race.outcome
+    if outcome == "different":
+        return "not faithful"
+    sure = fidelity.n_states >= _ENOUGH and (skill - margin >= _FAITHFUL_SKILL).all()
+    if sure and outcome != "unclear":
+        return "faithful"
+    needed = _PARTLY_SKILL_IF_IT_DRIVES if outcome == "alike" else _PARTLY_SKILL
+    return "partly faithful" if (skill >= needed).all() else "not faithful"
+
+
+def explain(
+    verdict: Verdict,
+    fidelity: Fidelity,
+    constant: Fidelity,
+    race: Race | None,
+    components: tuple[str, ...],
+) -> str:
+    """The verdict and its grounds, in sentences."""
+    sentences = [_ADVICE[verdict], _match(fidelity, constant)]
+    if len(components) > 1:
+        worst = int(fidelity.skill.value[:-1].argmin())
+        sentences.append(
+            f"Its worst component is {components[worst]!r}, at {fidelity.score.value[worst]:.2f}."
+        )
+    if fidelity.n_states < _ENOUGH:
+        sentences.append("That is too few states to be sure.")
+    sentences.append(_drive(race))
+    return " ".join(sentences)
+
+
+def _match(fidelity: Fidelity, constant: Fidelity) -> str:
+    score, (low, high) = fidelity.score.value[-1], (end[-1] for end in fidelity.interval)
+    where = f"On {fidelity.n_states:,} held-out states"
+    if constant.score.value[-1] == 1:
+        return f"{where} the policy always takes the same action."
+    if np.isnan(fidelity.mse[-1]):
+        interval = f" (95% interval {low:.1%} to {high:.1%})" if np.isfinite(low) else ""
+        return (
+            f"{where} it takes the policy's action in {score:.1%}{interval}; a constant "
+            f"action does in {constant.score.value[-1]:.1%}."
+        )
+    interval = f" (95% interval {low:.2f} to {high:.2f})" if np.isfinite(low) else ""
+    return f"{where} its R² is {score:.2f}{interval}."
+
+
+def _drive(race: Race | None) -> str:
+    if race is None:
+        return "It has not driven, and small errors can add up: give an environment to test that."
+    tree, agent, constant = (r.returns.mean() for r in (race.tree, race.agent, race.constant))
+    gap = Mean.of(race.tree.returns - race.agent.returns)
+    reading = {
+        "alike": "It drives as well as the agent",
+        "different": f"It drives {'better' if gap.value > 0 else 'worse'} than the agent",
+        "unclear": "These episodes cannot tell whether it drives as well as the agent",
+    }[race.outcome]
+    return (
+        f"{reading}: over {len(race.tree.returns):,} fresh episodes it returns {tree:.4g} against "
+        f"{agent:.4g} (difference {gap.low:+.3g} to {gap.high:+.3g}); a constant action returns "
+        f"{constant:.4g}."
+    )
