@@ -1,0 +1,247 @@
+"""Rewrite a graph into the few kinds of operator that have a DeepLIFT rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from postgame.analysis._deep_shap.tape import Tape
+from postgame.errors import UnsupportedError
+from postgame.policy import heads, operators
+from postgame.policy.graph import Node, Ref, substitute
+from postgame.policy.interpreter import Program, bind
+from postgame.policy.policy import Policy
+
+Value: TypeAlias = Any
+"""A reference into the tape, or a constant."""
+
+
+def lower(policy: Policy, precision: torch.dtype | None = None) -> Tape:
+    """The tape of a policy that has a graph."""
+    assert policy.replay is not None
+    graph, tape = policy.replay.graph, Tape(policy.device, precision)
+    program = policy.replay.plain
+    if precision is not None:
+        program = Program(graph, policy.replay.weights, device=policy.device, precision=precision)
+    values = dict(program.constants)
+    values |= {i: tape.add_input(spec.shape, spec.dtype) for i, spec in enumerate(graph.inputs)}
+    for index, node in graph.numbered:
+        if index not in values:
+            args = {name: substitute(arg, values.__getitem__) for name, arg in node.args.items()}
+            values[index] = _rewrite(tape, Node(node.op, args))
+    if not isinstance(values[graph.output], Ref):
+        raise UnsupportedError(f"The {policy.head} head does not read the observation at all.")
+    output = tape.add("reshape", _as_float(tape, values[graph.output]), [-1])
+    tape.finish(_probabilities(tape, output, policy) if policy.head == "probabilities" else output)
+    return tape
+
+
+def _rewrite(tape: Tape, node: Node) -> Value:
+    args = node.args
+    if node.op == "getitem" and isinstance(args["self"], list):
+        return args["self"][args["index"]]
+    if node.op in operators.SHAPE_ONLY:
+        example = tape.example(args["self"])
+        blank = torch.zeros(example.shape, dtype=example.dtype, device=tape.device)
+        return bind(Node(node.op, {**args, "self": blank}), tape.device, tape.precision)({})
+    if node.op in operators.COMPARISONS and len(node.refs) == 2:
+        difference = tape.add("sub.Tensor", *(_as_float(tape, side) for side in args.values()))
+        return tape.add(node.op.replace("Tensor", "Scalar"), difference, 0)
+    if node.op in _REWRITES and node.refs:
+        rewritten = _REWRITES[node.op](tape, *args.values())
+        if rewritten is not None:
+            return rewritten
+    return tape.add(node.op, **args)
+
+
+def _probabilities(tape: Tape, logits: Value, policy: Policy) -> Value:
+    space = policy.signature.action_space
+    if space.kind == "multi_binary":
+        return tape.add("sigmoid", logits)
+    parts = _split(tape, logits, list(heads.blocks(space)), 0)
+    return tape.add("cat", [_softmax(tape, part, 0, None) for part in parts])
+
+
+def _as_float(tape: Tape, x: Value) -> Value:
+    floating = tape.example(x).is_floating_point()
+    return x if floating else tape.add("_to_copy", x, dtype=torch.float32)
+
+
+def _cast(tape: Tape, x: Value, dtype: torch.dtype | None) -> Value:
+    return x if dtype is None else tape.add("_to_copy", x, dtype=dtype)
+
+
+def _axes(tape: Tape, x: Value, dims: Sequence[int] | None) -> list[int]:
+    n_axes = tape.example(x).ndim
+    return sorted(dim % n_axes for dim in dims) if dims and n_axes else list(range(n_axes))
+
+
+def _split(tape: Tape, x: Value, sizes: list[int], dim: int) -> list[Value]:
+    starts = [sum(sizes[:i]) for i in range(len(sizes))]
+    return [tape.add("slice.Tensor", x, dim, a, a + n) for a, n in zip(starts, sizes, strict=True)]
+
+
+def _reduce(tape: Tape, op: str, x: Value, dims: Sequence[int] | None, keepdim: bool) -> Value:
+    """``op`` over the last axis, which is the only form that its rule knows."""
+    shape, axes = tape.example(x).shape, _axes(tape, x, dims)
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    moved = tape.add("permute", x, others + axes)
+    rows = tape.add("reshape", moved, [-1, math.prod(shape[axis] for axis in axes)])
+    kept = [1 if axis in axes else n for axis, n in enumerate(shape)]
+    reduced = tape.add(op, rows, [-1], True)
+    return tape.add("reshape", reduced, kept if keepdim else [shape[axis] for axis in others])
+
+
+def _amax(tape: Tape, x: Value, dims: Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    return _reduce(tape, "amax", x, dims, keepdim)
+
+
+def _amin(tape: Tape, x: Value, dims: Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    return _reduce(tape, "amin", x, dims, keepdim)
+
+
+def _extreme_of_two(op: str) -> Callable[[Tape, Value, Value], Value]:
+    def rewrite(tape: Tape, a: Value, b: Value) -> Value:
+        if not (isinstance(a, Ref) and isinstance(b, Ref)):
+            return tape.add("maximum" if op == "amax" else "minimum", a, b)
+        shape = list(torch.broadcast_shapes(tape.example(a).shape, tape.example(b).shape))
+        both = tape.add("stack", [tape.add("expand", side, shape) for side in (a, b)], -1)
+        return _reduce(tape, op, both, [-1], False)
+
+    return rewrite
+
+
+def _extreme_and_index(op: str) -> Callable[[Tape, Value, int, bool], list[Value]]:
+    return lambda tape, x, dim, keepdim: [
+        _reduce(tape, f"a{op}", x, [dim], keepdim),
+        tape.add(f"arg{op}", x, dim, keepdim),
+    ]
+
+
+def _clamp(tape: Tape, x: Value, low: Value, high: Value) -> Value:
+    x = x if low is None else _extreme_of_two("amax")(tape, x, low)
+    return x if high is None else _extreme_of_two("amin")(tape, x, high)
+
+
+def _logsumexp(tape: Tape, x: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    return _reduce(tape, "logsumexp", _as_float(tape, x), dims, keepdim)
+
+
+def _log_softmax(tape: Tape, x: Value, dim: int, dtype: torch.dtype | None) -> Value:
+    x = _cast(tape, x, dtype)
+    return tape.add("sub.Tensor", x, _logsumexp(tape, x, [dim], True))
+
+
+def _softmax(tape: Tape, x: Value, dim: int, dtype: torch.dtype | None) -> Value:
+    return tape.add("exp", _log_softmax(tape, x, dim, dtype))
+
+
+def _centred(tape: Tape, x: Value, axes: list[int]) -> Value:
+    return tape.add("sub.Tensor", x, tape.add("mean.dim", x, axes, True))
+
+
+def _standardised(tape: Tape, x: Value, axes: list[int], eps: float) -> Value:
+    centred = _centred(tape, x, axes)
+    variance = tape.add("mean.dim", tape.add("mul.Tensor", centred, centred), axes, True)
+    return tape.add("mul.Tensor", centred, tape.add("rsqrt", tape.add("add.Tensor", variance, eps)))
+
+
+def _affine(tape: Tape, x: Value, weight: Value, bias: Value, shape: list[int]) -> Value:
+    for op, operand in (("mul.Tensor", weight), ("add.Tensor", bias)):
+        if operand is not None:
+            x = tape.add(op, x, tape.add("reshape", operand, shape))
+    return x
+
+
+def _layer_norm(
+    tape: Tape, x: Value, shape: list[int], weight: Value, bias: Value, eps: float, *_: object
+) -> Value:
+    standard = _standardised(tape, x, list(range(-len(shape), 0)), eps)
+    return _affine(tape, standard, weight, bias, shape)
+
+
+def _group_norm(
+    tape: Tape, x: Value, n_groups: int, weight: Value, bias: Value, eps: float, *_: object
+) -> Value:
+    shape = list(tape.example(x).shape)
+    groups = _standardised(tape, tape.add("reshape", x, [shape[0], n_groups, -1]), [-1], eps)
+    channels = [-1, *[1] * (len(shape) - 2)]
+    return _affine(tape, tape.add("reshape", groups, shape), weight, bias, channels)
+
+
+def _variance(
+    tape: Tape, x: Value, dims: Sequence[int] | None, correction: float | None, keepdim: bool
+) -> Value:
+    axes = _axes(tape, x, dims)
+    centred, count = _centred(tape, x, axes), math.prod(tape.example(x).shape[a] for a in axes)
+    total = tape.add("sum.dim_IntList", tape.add("mul.Tensor", centred, centred), axes, keepdim)
+    return tape.add("div.Tensor", total, count - (1 if correction is None else correction))
+
+
+def _norm(
+    tape: Tape, x: Value, order: float, dims: Sequence[int] | None, keepdim: bool, dtype: Any
+) -> Value:
+    sizes = tape.add("abs", _cast(tape, x, dtype))
+    if math.isinf(order):
+        return (_amax if order > 0 else _amin)(tape, sizes, dims, keepdim)
+    if order == 0:
+        return None
+    powers = tape.add("pow.Tensor_Scalar", sizes, order)
+    total = tape.add("sum.dim_IntList", powers, _axes(tape, x, dims), keepdim)
+    return tape.add("pow.Tensor_Scalar", total, 1 / order)
+
+
+def _divide(tape: Tape, a: Value, b: Value) -> Value:
+    both = isinstance(a, Ref) and isinstance(b, Ref)
+    return tape.add("mul.Tensor", a, tape.add("reciprocal", b)) if both else None
+
+
+def _conjunction(tape: Tape, a: Value, b: Value) -> Value:
+    return tape.add("where.self", a, b, a) if _both_true_or_false(tape, a, b) else None
+
+
+def _disjunction(tape: Tape, a: Value, b: Value) -> Value:
+    return tape.add("where.self", a, a, b) if _both_true_or_false(tape, a, b) else None
+
+
+def _both_true_or_false(tape: Tape, a: Value, b: Value) -> bool:
+    return all(isinstance(x, Ref) and tape.example(x).dtype == torch.bool for x in (a, b))
+
+
+def _convolution(tape: Tape, x: Value, weight: Value, *options: Any) -> Value:
+    """Keep channels last, where oneDNN is fastest and no layer has to reorder."""
+    if isinstance(weight, Tensor) and weight.ndim == 4:
+        weight = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+    return tape.add("convolution", x, weight, *options)
+
+
+_REWRITES: dict[str, Callable[..., Value]] = {
+    "split_with_sizes": _split,
+    "amax": _amax,
+    "amin": _amin,
+    "max": _amax,
+    "min": _amin,
+    "max.dim": _extreme_and_index("max"),
+    "min.dim": _extreme_and_index("min"),
+    "maximum": _extreme_of_two("amax"),
+    "minimum": _extreme_of_two("amin"),
+    "clamp.Tensor": _clamp,
+    "logsumexp": _logsumexp,
+    "log_softmax.int": _log_softmax,
+    "softmax.int": _softmax,
+    "layer_norm": _layer_norm,
+    "group_norm": _group_norm,
+    "var.correction": _variance,
+    "linalg_vector_norm": _norm,
+    "div.Tensor": _divide,
+    "logical_and": _conjunction,
+    "bitwise_and.Tensor": _conjunction,
+    "logical_or": _disjunction,
+    "bitwise_or.Tensor": _disjunction,
+    "convolution": _convolution,
+}
+"""Each takes the operator's arguments in order, and returns None to leave it as it is."""

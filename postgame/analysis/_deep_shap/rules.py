@@ -1,0 +1,414 @@
+"""DeepLIFT's rules: how each kind of operator hands multipliers back to its arguments.
+
+A multiplier ``m`` of a value ``v`` has the axes (state, background, output, *v.shape), of which
+the first two may be 1. Each rule keeps ``sum(m * Δv)`` unchanged, where ``Δv`` is the value for
+the state less the value for the background. That is why attributions add up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from postgame.analysis._deep_shap.tape import Tape
+from postgame.policy import operators
+from postgame.policy.graph import Node, Ref
+from postgame.policy.interpreter import bind
+
+N_LEADING = 3
+Kept: TypeAlias = Mapping[Hashable, Tensor]
+"""What the forward pass keeps of some states, with those states as the first axis."""
+
+_POINTWISE = (
+    operators.ELEMENTWISE
+    | operators.COMPARISONS
+    | operators.INTEGER_DIVISIONS
+    | {"div.Tensor", "pow.Tensor_Tensor", "atan2", "maximum", "minimum", "where.self"}
+    | {"logical_and", "logical_or", "logical_xor"}
+    | {f"bitwise_{name}.Tensor" for name in ("and", "or", "xor")}
+)
+_PLACES = ("index", "indices", "condition")
+"""Arguments that say where numbers come from."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Every pairing of some states with some background states."""
+
+    states: Kept
+    background: Kept
+
+    def __getitem__(self, key: Hashable) -> tuple[Tensor, Tensor]:
+        """Something kept, for the states and the background, broadcastable with a multiplier."""
+        return self.states[key][:, None, None], self.background[key][None, :, None]
+
+    def difference(self, key: Hashable) -> Tensor:
+        """``Δv``, taken before any rounding to float32."""
+        x, b = self[key]
+        return (_real(x) - _real(b)).float()
+
+    def midpoint(self, key: Hashable) -> Tensor:
+        """Halfway between the state's value and the background's."""
+        x, b = self[key]
+        return (x.float() + b.float()) / 2
+
+
+class Rule:
+    """The rule for one operator of a tape.
+
+    Attributes
+    ----------
+    reads
+        The values of the forward pass that `keep` is given.
+    owns_result
+        Whether nothing else holds the multipliers that it returns, so that they may be overwritten.
+    """
+
+    reads: Sequence[int] = ()
+    owns_result = False
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        self.tape, self.index, self.node = tape, index, tape.nodes[index]
+        self.sources = list(dict.fromkeys(self.node.refs))
+        self.source = self.sources[0]
+
+    def keep(self, values: Mapping[int, Tensor]) -> Kept:
+        """What `back` needs of a batch. It is computed once for each state, not for each pair."""
+        return {index: values[index] for index in self.reads}
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        """The multipliers of `sources`. If ``owned``, ``m`` may be overwritten."""
+        raise NotImplementedError
+
+    def aligned(self, tensor: Tensor) -> Tensor:
+        """An argument with as many axes as the result, to which it is broadcast."""
+        n_missing = N_LEADING + len(self.tape.shape(self.index)) - tensor.ndim
+        return tensor[(slice(None),) * N_LEADING + (None,) * n_missing]
+
+    def gathered(self, m: Tensor, source: int) -> Tensor:
+        """``m`` summed over the axes along which ``source`` was broadcast."""
+        leading, shape = m.shape[:N_LEADING], self.tape.shape(source)
+        if m.shape[N_LEADING:] == shape:
+            return m
+        padding = (1,) * (m.ndim - N_LEADING - len(shape))
+        return m.sum_to_size(*leading, *padding, *shape).reshape(*leading, *shape)
+
+    def on_floats(self) -> Callable[..., Tensor]:
+        """The operator as a float32 function of its `sources`."""
+        args = {k: v if k in _PLACES else _float32(v) for k, v in self.node.args.items()}
+        call = bind(Node(self.node.op, args), self.tape.device)
+        return lambda *values: call(dict(zip(self.sources, values, strict=True)))
+
+
+class Linear(Rule):
+    """The transpose, whatever the operator: autograd finds it once, at zero."""
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        zeros = [torch.zeros(tape.shape(source), device=tape.device) for source in self.sources]
+        self._transpose = torch.vmap(torch.func.vjp(self.on_floats(), *zeros)[1])
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        parts = self._transpose(m.flatten(0, N_LEADING - 1))
+        return [part.unflatten(0, m.shape[:N_LEADING]) for part in parts]
+
+
+class Reshape(Rule):
+    """`Linear`, for a change of shape or of float dtype."""
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        return [m.reshape(*m.shape[:N_LEADING], *self.tape.shape(self.source))]
+
+
+class Sum(Rule):
+    """`Linear`, for a sum such as a residual connection."""
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        return [self.gathered(m, source) for source in self.sources]
+
+
+class Dense(Rule):
+    """`Linear`, for a fully connected layer."""
+
+    owns_result = True
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self._weight = self.node.args["weight"].float()
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        rows = m.reshape(-1, m.shape[-1]) @ self._weight
+        return [rows.reshape(*m.shape[:-1], -1)]
+
+
+class Quadratic(Rule):
+    """A product of two branches. Its gradient at the midpoint gives the exact Shapley split."""
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads, self._function = self.sources, self.on_floats()
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        midpoints = [pairs.midpoint(source) for source in self.sources]
+        if self.node.op == "mul.Tensor":
+            others = [2 * midpoints[0]] if len(midpoints) == 1 else midpoints[::-1]
+            both = zip(others, self.sources, strict=True)
+            return [self.gathered(m * self.aligned(other), source) for other, source in both]
+
+        def one_pair(m: Tensor, *at: Tensor) -> Any:
+            return torch.vmap(torch.func.vjp(self._function, *at)[1])(m)
+
+        n_pairs = midpoints[0].shape[:2]
+        flat = [midpoint.flatten(0, N_LEADING - 1) for midpoint in midpoints]
+        parts = torch.vmap(one_pair)(m.expand(*n_pairs, *m.shape[2:]).flatten(0, 1), *flat)
+        return [part.unflatten(0, n_pairs) for part in parts]
+
+
+class Choice(Rule):
+    """``where`` on a condition that depends on the state, as ``c·a + (1 − c)·b``."""
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads = self.sources
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        operands = list(self.node.args.values())
+        c, a, b = (
+            self.aligned(pairs.midpoint(x.index)) if isinstance(x, Ref) else _float32(x)
+            for x in operands
+        )
+        slopes = dict.fromkeys(self.sources, torch.zeros((), device=m.device))
+        for operand, slope in zip(operands, (_finite(a - b), c, 1 - c), strict=True):
+            if isinstance(operand, Ref):
+                slopes[operand.index] = slopes[operand.index] + slope
+        return [self.gathered(m * slope, source) for source, slope in slopes.items()]
+
+
+class Rescale(Rule):
+    """A function of one number: ``Δy / Δx``, or its derivative where that explains ``Δy`` as well.
+
+    The derivative takes over where rounding would swamp the quotient, without a threshold on
+    ``Δx`` that a kink or a step could hide under.
+    """
+
+    owns_result = True
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads = (self.source, index)
+
+    def keep(self, values: Mapping[int, Tensor]) -> Kept:
+        x, y = values[self.source], values[self.index]
+        derivative = torch.zeros_like(y, dtype=torch.float32)
+        if x.is_floating_point() and y.is_floating_point() and self.node.op != "floor_divide":
+            x = x[(slice(None), *[None] * (y.ndim - x.ndim))].expand_as(y)
+            call = bind(self.node, self.tape.device, self.tape.precision)
+            result, pull = torch.func.vjp(lambda x: call({self.source: x}), x)[:2]
+            derivative = _finite(pull(torch.ones_like(result))[0])
+        return {**super().keep(values), (self.index, "derivative"): derivative}
+
+    def slope(self, pairs: Pairs) -> Tensor:
+        x, x_b, y, y_b = map(_real, (*pairs[self.source], *pairs[self.index]))
+        dx, dy = self.aligned(x - x_b), y - y_b
+        derivative = pairs.midpoint((self.index, "derivative"))
+        rounding = torch.finfo(y.dtype).eps * (y.abs() + y_b.abs())
+        smooth = (dy - derivative * dx).abs() <= rounding
+        return _finite(torch.where(smooth, derivative, dy / dx).float())
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        slope = self.slope(pairs)
+        if owned and m.shape[:2] == slope.shape[:2]:
+            return [self.gathered(m.mul_(slope), self.source)]
+        # The first operand sets the result's memory layout, and the forward pass has the best one.
+        return [self.gathered(slope * m, self.source)]
+
+
+class Rectifier(Rescale):
+    """`Rescale` for ReLU, where ``Δy / Δx = (y + y') / (|x| + |x'|)`` in all four cases."""
+
+    def keep(self, values: Mapping[int, Tensor]) -> Kept:
+        size = values[self.source].float().abs().clamp_min_(1e-30)
+        return {(self.index, "size"): size, (self.index, "active"): values[self.index].float()}
+
+    def slope(self, pairs: Pairs) -> Tensor:
+        return torch.add(*pairs[self.index, "active"]).div_(torch.add(*pairs[self.index, "size"]))
+
+
+class Maximum(Rule):
+    """Max-pooling and other extremes: ``Δy`` goes to the winner of the more extreme side.
+
+    That input differs by at least ``Δy``, so its slope lies between 0 and 1. Where windows overlap,
+    an input can win several, and their multipliers are added.
+    """
+
+    owns_result = True
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads = (self.source, index)
+        self._n_axes = {"max_pool2d": 2, "max_pool3d": 3}.get(self.node.op, 1)
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        """(..., position, channel), which is the order in memory after a convolution."""
+        return tensor.flatten(-self._n_axes).mT
+
+    def keep(self, values: Mapping[int, Tensor]) -> Kept:
+        x, y = _real(values[self.source]), _real(values[self.index])
+        if self._n_axes == 1:
+            winners = (x.argmin if self.node.op == "amin" else x.argmax)(-1, keepdim=True)
+        else:
+            pool = operators.overload_of(f"{self.node.op}_with_indices")
+            frames = x.flatten(0, -self._n_axes - 2)
+            winners = pool(frames, *list(self.node.args.values())[1:])[1].reshape(y.shape)
+        kept = {"x": x, "y": y, "winners": winners}
+        return {(self.index, name): self._flat(value) for name, value in kept.items()}
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        (x, x_b), (y, y_b) = pairs[self.index, "x"], pairs[self.index, "y"]
+        state_wins = y <= y_b if self.node.op == "amin" else y >= y_b
+        winners = torch.where(state_wins, *pairs[self.index, "winners"])
+        at_winners = (side.expand(*winners.shape[:-2], -1, -1).gather(-2, winners) for side in (x, x_b))
+        dx = torch.sub(*at_winners)
+        shares = ((y - y_b) / dx).nan_to_num_(1.0).float() * self._flat(m)
+        spread = shares.new_zeros(*shares.shape[:-2], *x.shape[-2:])
+        spread.scatter_add_(-2, winners.expand_as(shares), shares)
+        return [spread.mT.unflatten(-1, self.tape.shape(self.source)[-self._n_axes :])]
+
+
+class LogSumExp(Rule):
+    """Weights each input by the logarithmic mean ``L`` of its two softmax probabilities.
+
+    ``Δp = L·(Δx − Δy)`` and the ``Δp`` sum to zero, so ``Δy = Σ L·Δx / Σ L`` exactly. Softmax and
+    log-softmax are built on this, and ignore a shift of all logits as they should.
+    """
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads = (self.source,)
+
+    def keep(self, values: Mapping[int, Tensor]) -> Kept:
+        return {(self.index, "log p"): values[self.source].double().log_softmax(-1)}
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        a, b = pairs[self.index, "log p"]
+        gap = (a - b).abs_().nan_to_num_(1.0).clamp_min_(1e-30)
+        log_mean = torch.maximum(a, b) + (-torch.expm1(-gap) / gap).log_()
+        return [m * log_mean.softmax(-1).float()]
+
+
+class Table(Rule):
+    """A row looked up by an integer feature, which gets all that the row contributes."""
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        self.reads = (self.source, index)
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        contributions, dx = m * pairs.difference(self.index), pairs.difference(self.source)
+        shape = (*contributions.shape[:N_LEADING], *self.tape.shape(self.source), -1)
+        return [_finite(contributions.reshape(shape).sum(-1) / dx)]
+
+
+class Convolution(Rule):
+    """`Linear`, for a 2-D convolution, with channels last."""
+
+    owns_result = True
+
+    def __init__(self, tape: Tape, index: int) -> None:
+        super().__init__(tape, index)
+        args = self.node.args
+        self.weight, self.groups = args["weight"].float(), args["groups"]
+        self.stride, self.padding, self.dilation = (
+            (args[name] * 2)[:2] for name in ("stride", "padding", "dilation")
+        )
+
+    def transpose(self, m: Tensor) -> Tensor:
+        """The multipliers of a batch of inputs."""
+        sizes = self.tape.shape(self.source)[-2:], self.weight.shape[-2:]
+        axes = zip(*sizes, self.stride, self.padding, self.dilation, strict=True)
+        unread = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
+        options = self.stride, self.padding, unread, self.groups, self.dilation
+        return functional.conv_transpose2d(m, self.weight, None, *options)
+
+    def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
+        batch = m.flatten(0, -4).contiguous(memory_format=torch.channels_last)
+        return [self.transpose(batch).unflatten(0, m.shape[:-3])]
+
+
+def rule_type(tape: Tape, index: int) -> type[Rule] | None:
+    """The kind of rule for one operator, or None if there is none."""
+    node = tape.nodes[index]
+    op, args = node.op, node.args
+    varying = [name for name, value in args.items() if Node(op, {name: value}).refs]
+    floats = all(tape.examples[i].is_floating_point() for i in node.refs) if op == "_to_copy" else 0
+    if op == "reshape" or (floats and tape.examples[index].is_floating_point()):
+        return Reshape
+    if op == "add.Tensor" and args["alpha"] == 1 and len(set(node.refs)) == len(node.refs):
+        return Sum
+    if op in operators.BILINEAR:
+        return _product_rule(node, varying)
+    if op in operators.LOOKUP | {"one_hot", "where.self"}:
+        return _lookup_rule(node, varying)
+    if op in operators.LAYOUT | operators.LINEAR or (op == "div.Tensor" and varying == ["self"]):
+        return Linear
+    if op in _POINTWISE and len(set(node.refs)) == 1:
+        return Rectifier if op == "relu" else Rescale
+    if op in ("max_pool2d", "max_pool3d", "amax", "amin"):
+        return Maximum
+    return LogSumExp if op == "logsumexp" else None
+
+
+def _product_rule(node: Node, varying: Sequence[str]) -> type[Rule]:
+    if len(varying) > 1:
+        return Quadratic
+    weight = node.args["weight"] if varying == ["input"] else None
+    if node.op == "linear" and weight is not None and weight.ndim == 2:
+        return Dense
+    if weight is not None and weight.ndim == 4 and not node.args["transposed"]:
+        return Convolution
+    return Linear
+
+
+def _lookup_rule(node: Node, varying: Sequence[str]) -> type[Rule] | None:
+    if node.op == "one_hot":
+        return Table
+    if not set(varying) & set(_PLACES):
+        return Linear
+    if node.op == "where.self":
+        return Choice
+    by_row = (
+        node.op == "embedding"
+        or (node.op == "index_select" and node.args["dim"] == 0)
+        or (node.op == "index.Tensor" and len(node.args["indices"]) == 1)
+    )
+    return Table if by_row and len(varying) == 1 else None
+
+
+def is_pointwise(tape: Tape, index: int) -> bool:
+    """Whether each number of this value depends only on the same number of one other value."""
+    node = tape.nodes[index]
+    arithmetic = node.op.partition(".")[0] in ("add", "sub", "rsub", "mul", "div", "neg")
+    alone = len(node.refs) == 1 and tape.shape(node.refs[0]) == tape.shape(index)
+    return (node.op in _POINTWISE or arithmetic) and alone
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """Zero where a masked value of minus infinity, or no difference at all, leaves no slope."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _float32(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_float32(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return torch.float32
+    return value.float() if isinstance(value, Tensor) else value
