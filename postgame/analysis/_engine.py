@@ -50,7 +50,9 @@ class Engine:
         return self.policy.forward(*leaves)
 
     def _not_finite(self, outputs: Array) -> InputError:
-        moment = "" if self.policy.step is None else f" of the checkpoint at step {self.policy.step}"
+        moment = (
+            "" if self.policy.step is None else f" of the checkpoint at step {self.policy.step}"
+        )
         kind = "NaN" if np.isnan(outputs).any() else "infinite values"
         return InputError(
             f"The {self.policy.head} head{moment} returns {kind}, so its weights have probably "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csc_array
 from scipy.special import stdtrit
 
 from postgame.errors import InputError
@@ -46,8 +47,10 @@ class Groups:
 
     def sums(self, values: Array) -> Array:
         """``values`` (state, ...) summed within groups."""
-        members = (self.labels == np.arange(self.n)[:, None]).astype(np.float64)
-        return (members @ values.reshape(len(values), -1)).reshape(self.n, *values.shape[1:])
+        # A dense product would wake NumPy's threads, which then spin against those of torch.
+        n = len(values)
+        members = csc_array((np.ones(n), self.labels, np.arange(n + 1)), shape=(self.n, n))
+        return np.reshape(members @ values.reshape(n, -1), (self.n, *values.shape[1:]))
 
     def mean(self, values: Array) -> Estimate:
         """The mean of ``values`` (state, ...) over states."""

@@ -12,6 +12,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from postgame.errors import InputError
+from postgame.run.run import is_run
 
 
 def locate(location: str | os.PathLike[str]) -> tuple[Any, str]:
@@ -86,3 +87,16 @@ class Folder:
         """Delete a file, if it is there."""
         if self.exists(name):
             self.filesystem.rm_file(f"{self.path}/{name}")
+
+
+def check_outside_runs(folder: Folder) -> None:
+    """Refuse to put results inside a run, or where a file is."""
+    if folder.filesystem.isfile(folder.path):
+        raise InputError(f"{folder} is a file. Choose a folder for the results.")
+    parts = folder.path.split("/")
+    for depth in range(len(parts), 1, -1):
+        place = address(folder.filesystem, "/".join(parts[:depth]))
+        if is_run(place):
+            raise InputError(
+                f"{place} is a run, and results never go into one. Choose another folder."
+            )

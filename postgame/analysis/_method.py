@@ -20,6 +20,7 @@ class Traits:
     version: str | None = None
     scope: Scope = "checkpoint"
     whole_run: bool = False
+    needs_env: bool = False
     suits: Callable[[Run], bool] | None = None
 
 
@@ -28,6 +29,7 @@ def method(
     version: str | int | None = None,
     scope: Scope = "checkpoint",
     whole_run: bool = False,
+    needs_env: bool = False,
     suits: Callable[[Run], bool] | None = None,
 ) -> Callable[[Function], Function]:
     """Tell ``postgame analyze`` how to schedule and cache a function. Optional.
@@ -43,12 +45,16 @@ def method(
     whole_run
         Whether it reads rows or checkpoints after ``step``, so that its results go stale when the
         run grows.
+    needs_env
+        Whether it can run only when the user names an environment.
     suits
         Says for which runs ``analyze`` picks the method when none is named.
     """
 
     def declare(function: Function) -> Function:
-        traits = Traits(None if version is None else str(version), scope, whole_run, suits)
+        traits = Traits(
+            None if version is None else str(version), scope, whole_run, needs_env, suits
+        )
         function.postgame_traits = traits  # type: ignore[attr-defined]
         return function
 

@@ -51,11 +51,19 @@ def _cell(value: object) -> str:
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Show a bar. Yields a function that takes how much is done, and out of how much."""
+    """Yield a function of how much is done, and out of how much. A bar shows once there is work."""
     columns = TextColumn(description, markup=False), BarColumn(), MofNCompleteColumn()
-    console = Console(stderr=True)
-    with Progress(
-        *columns, TimeRemainingColumn(elapsed_when_finished=True), console=console
-    ) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    remaining = TimeRemainingColumn(elapsed_when_finished=True)
+    bar = Progress(*columns, remaining, console=Console(stderr=True), redirect_stdout=False)
+    task = bar.add_task(description, total=None)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if total:
+            bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()

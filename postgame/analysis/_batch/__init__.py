@@ -1,0 +1,1 @@
+"""Run many methods on many checkpoints of many runs, computing nothing twice."""

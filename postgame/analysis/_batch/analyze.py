@@ -1,0 +1,224 @@
+"""The batch behind ``postgame analyze``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import polars as pl
+
+from postgame.analysis._arguments import check_count
+from postgame.analysis._batch import executors
+from postgame.analysis._batch.catalogue import OVERVIEW, Method, find, installed_names
+from postgame.analysis._batch.manifest import Entry, Manifest
+from postgame.analysis._batch.merge import merge
+from postgame.analysis._batch.plan import Request, name_runs, plan_run, still_valid
+from postgame.analysis._batch.results import load_results
+from postgame.analysis._batch.selection import find_runs
+from postgame.analysis._batch.settings import resolve
+from postgame.analysis._batch.task import Task
+from postgame.analysis._locations import Folder, check_outside_runs
+from postgame.errors import InputError, PostgameError
+from postgame.run.run import Run, open_run
+
+Location: TypeAlias = str | os.PathLike[str]
+MAX_JOBS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """What a batch did.
+
+    Attributes
+    ----------
+    failures
+        ``run, step, method, message``. Step and method are null where a whole run failed.
+    findings
+        ``run, kind, text, step, feature``, for the runs of this batch.
+    n_computed, n_reused
+        How many tasks ran, and how many had their results stored already.
+    """
+
+    failures: pl.DataFrame
+    findings: pl.DataFrame
+    n_computed: int
+    n_reused: int
+
+
+def analyze(
+    runs: Location | Iterable[Location],
+    *,
+    out: Location,
+    methods: Sequence[str | Callable[..., Any]] | None = None,
+    checkpoints: str | Sequence[int] | None = None,
+    head: str | None = None,
+    features: Sequence[str] | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    exact: bool = False,
+    env: str | None = None,
+    device: str = "cpu",
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Summary:
+    """Run methods on the checkpoints of runs, and write their tables to ``out``.
+
+    Each run × checkpoint × method is a task, stored as soon as it ends. Tasks that are stored
+    already are not run again, and a task that fails stops no other.
+
+    Parameters
+    ----------
+    runs
+        Runs, folders of runs or globs, as paths or fsspec URLs.
+    out
+        The folder for results. What earlier batches left there stays, unless it is out of date.
+    methods
+        Names, ``module:function`` or functions. By default, those that suit each run.
+    checkpoints
+        Steps, or text such as ``"last"``, ``"10k:50k"`` or ``"even:10"``. By default all.
+    head
+        The head to explain. By default each run's first.
+    features
+        Limits the methods that have a ``features`` setting.
+    settings
+        By method name, such as ``{"pdp": {"grid_size": 9}}``.
+    exact
+        Use all states where methods would sample to a tolerance.
+    env
+        A Gymnasium id, for the methods that play episodes.
+    device
+        Where torch runs.
+    jobs, scheduler
+        A number of local processes, or the address of a Dask scheduler.
+    progress
+        Called with the number of tasks done, and of all to do.
+    """
+    check_count("jobs", jobs, 1, MAX_JOBS)
+    if scheduler is not None and jobs > 1:
+        raise InputError("Choose local processes (--jobs) or a cluster (--scheduler), not both.")
+    shared = {"exact": True} if exact else {}
+    shared_settings = shared | ({"features": list(features)} if features else {})
+    chosen = _methods(methods, settings or {}, shared_settings)
+    request = Request(chosen, bool(methods), checkpoints, head, env, device)
+    _check_surroundings(request, local=scheduler is None)
+    locations = find_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
+    folder = Folder.at(out)
+    check_outside_runs(folder)
+    before = Manifest.read(folder)
+    planned, opened, refused = _plan(locations, request, before)
+
+    stored = (folder / "tasks").names()
+    tasks = list({task.key: task for entry, task in planned if entry.file not in stored}.values())
+    errors = _compute(tasks, folder / "tasks", jobs, scheduler, progress or (lambda *_: None))
+    current = [replace(entry, error=errors.get(entry.key)) for entry, _ in planned]
+    kept = [e for e in still_valid(before.entries, current, opened) if e.error or e.file in stored]
+    entries = tuple(sorted(kept + current, key=lambda e: (e.run, e.step, e.head or "", e.method)))
+    present = folder.names() >= {f"{name}.parquet" for name in before.tables}
+    if tasks or not (before.complete and present and entries == before.entries):
+        merge(folder, entries, before)
+
+    tables = load_results(out)
+    return Summary(
+        _failures(tables["tasks"], current, refused, request),
+        tables["findings"].filter(pl.col("run").is_in(list(opened))),
+        n_computed=len(tasks),
+        n_reused=len(planned) - len(tasks),
+    )
+
+
+def _methods(
+    names: Sequence[str | Callable[..., Any]] | None,
+    settings: Mapping[str, Mapping[str, Any]],
+    shared: Mapping[str, Any],
+) -> dict[Method, dict[str, Any]]:
+    """The methods to consider, each with its settings."""
+    names = [names] if isinstance(names, str) else names
+    found = {method.name: method for method in map(find, [OVERVIEW, *(names or installed_names())])}
+    # One file of settings can serve many commands, but a misspelt method must not pass.
+    for name in settings.keys() - found.keys():
+        resolve(find(name), settings[name], shared)
+    return {
+        method: resolve(method, settings.get(name, {}), shared)
+        for name, method in found.items()
+        if names or name == OVERVIEW or method.traits.suits is not None
+    }
+
+
+def _check_surroundings(request: Request, *, local: bool) -> None:
+    if local and request.env is not None:
+        from postgame.analysis._rollout import env_factory
+
+        env_factory(request.env)().close()
+    if local and request.device != "cpu":
+        from postgame.policy.policy import check_device
+
+        check_device(request.device)
+
+
+def _plan(
+    locations: Sequence[str], request: Request, before: Manifest
+) -> tuple[list[tuple[Entry, Task]], dict[str, Run], dict[str, Exception]]:
+    """The tasks, the runs that they are for by name, and why other runs have none."""
+    runs: dict[str, Run] = {}
+    refused: dict[str, Exception] = {}
+    for location in locations:
+        try:
+            runs[location] = open_run(location)
+        except (PostgameError, OSError) as error:
+            refused[location] = error
+    planned, opened = [], {}
+    for location, name in name_runs(runs, before.entries).items():
+        try:
+            planned += list(plan_run(runs[location], location, name, request))
+            opened[name] = runs[location]
+        except PostgameError as error:
+            refused[name] = type(error)(f"Cannot analyse {name}. {error}")
+    if not opened:
+        raise next(iter(refused.values()))
+    return planned, opened, refused
+
+
+def _compute(
+    tasks: Sequence[Task],
+    folder: Folder,
+    jobs: int,
+    scheduler: str | None,
+    progress: Callable[[int, int], None],
+) -> dict[str, str]:
+    """Run and store ``tasks``, and return the errors of those that failed by key."""
+    errors: dict[str, str] = {}
+    progress(0, len(tasks))
+    if not tasks:
+        return errors
+    if scheduler is not None:
+        outcomes = executors.on_cluster(tasks, scheduler)
+    else:
+        outcomes = (
+            executors.in_processes(tasks, jobs) if jobs > 1 else executors.in_this_process(tasks)
+        )
+    with closing(outcomes):
+        for n_done, outcome in enumerate(outcomes, 1):
+            if outcome.content is None:
+                errors[outcome.key] = outcome.error or "It failed without a message."
+            else:
+                folder.write(f"{outcome.key}.zip", outcome.content)
+            progress(n_done, len(tasks))
+    return errors
+
+
+def _failures(
+    tasks: pl.DataFrame,
+    current: Sequence[Entry],
+    refused: Mapping[str, Exception],
+    request: Request,
+) -> pl.DataFrame:
+    """A method that does not apply is a failure only where the user asked for it."""
+    statuses = ["failed", "skipped"] if request.named else ["failed"]
+    failed = tasks.filter(
+        pl.col("key").is_in([entry.key for entry in current]), pl.col("status").is_in(statuses)
+    ).select("run", "step", "method", "message")
+    whole = [(name, None, None, str(error)) for name, error in refused.items()]
+    return pl.concat([pl.DataFrame(whole, failed.schema, orient="row"), failed])

@@ -1,0 +1,126 @@
+"""Where tasks run: in this process, in local processes, or on a Dask cluster.
+
+Each yields outcomes as they arrive, and the caller stores them.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from multiprocessing.process import BaseProcess
+from typing import TypeAlias
+
+from postgame.analysis._batch.task import Outcome, Task, execute, forget_runs
+from postgame.errors import InputError
+
+Outcomes: TypeAlias = Generator[Outcome, None, None]
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_CONNECT_SECONDS = 15
+_MAX_SUBMITTED = 2000
+
+
+def in_this_process(tasks: Sequence[Task]) -> Outcomes:
+    """Run tasks one after another."""
+    try:
+        yield from map(execute, tasks)
+    finally:
+        forget_runs()
+
+
+def in_processes(tasks: Sequence[Task], jobs: int) -> Outcomes:
+    """Run tasks in ``jobs`` processes that share the cores.
+
+    Each process is a pool of its own, so that a crash fails the one task that caused it.
+    """
+    jobs = min(jobs, len(tasks))
+    n_threads = max(1, n_cores() // jobs)
+    waiting = deque(tasks)
+    idle = [_worker(n_threads) for _ in range(jobs)]
+    running: dict[Future[Outcome], tuple[Task, ProcessPoolExecutor]] = {}
+    others = set(multiprocessing.active_children())
+    try:
+        while waiting or running:
+            while waiting and idle:
+                task, worker = waiting.popleft(), idle.pop()
+                running[worker.submit(execute, task)] = task, worker
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                task, worker = running.pop(future)
+                error = future.exception()
+                idle.append(_worker(n_threads) if isinstance(error, BrokenProcessPool) else worker)
+                yield future.result() if error is None else _lost(task, error)
+    finally:
+        if running:
+            for process in set(multiprocessing.active_children()) - others:
+                process.terminate()
+        for worker in [*idle, *(worker for _, worker in running.values())]:
+            worker.shutdown()
+
+
+def n_cores() -> int:
+    """How many cores this process may use, which a batch system may have narrowed."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _worker(n_threads: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (n_threads,))
+
+
+def _start(n_threads: int) -> None:
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    os.environ.update(dict.fromkeys((*_THREAD_VARIABLES, "POLARS_MAX_THREADS"), str(n_threads)))
+    threadpool_limits(n_threads)
+    torch.set_num_threads(n_threads)
+    parent = multiprocessing.parent_process()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: BaseProcess) -> None:
+    parent.join()
+    os._exit(1)
+
+
+def on_cluster(tasks: Sequence[Task], scheduler: str) -> Outcomes:
+    """Run tasks on Dask distributed, which moves those of a lost worker to another."""
+    try:
+        from distributed import Client, as_completed
+    except ImportError as error:
+        raise InputError("--scheduler needs Dask. Install postgame's cluster extra.") from error
+    try:
+        client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Dask scheduler answers at {scheduler}: {error}") from error
+    with client:
+        waiting, running, arrivals = iter(tasks), {}, as_completed(loop=client.loop)
+
+        def submit(n_tasks: int) -> None:
+            for task in islice(waiting, n_tasks):
+                future = client.submit(execute, task, pure=False)
+                running[future] = task
+                arrivals.add(future)
+
+        submit(_MAX_SUBMITTED)
+        for future in arrivals:
+            task = running.pop(future)
+            try:
+                outcome = future.result()
+            except Exception as error:  # Dask has a family of errors for lost workers and tasks
+                outcome = _lost(task, error)
+            future.release()
+            yield outcome
+            submit(1)
+
+
+def _lost(task: Task, error: BaseException) -> Outcome:
+    if isinstance(error, BrokenProcessPool):
+        return Outcome(task.key, error="Its process died, perhaps for lack of memory.")
+    return Outcome(task.key, error=f"No worker finished it. {type(error).__name__}: {error}")

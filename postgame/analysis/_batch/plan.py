@@ -1,0 +1,139 @@
+"""Turn runs, checkpoints and methods into tasks, each under the key of all that it depends on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from postgame.analysis._batch.catalogue import OVERVIEW, Method
+from postgame.analysis._batch.identity import digest, extent, fingerprints, lineage
+from postgame.analysis._batch.manifest import FORMAT, Entry
+from postgame.analysis._batch.selection import choose_checkpoints, names_for
+from postgame.analysis._batch.settings import describe
+from postgame.analysis._batch.task import Task
+from postgame.errors import InputError, UnsupportedError, unknown
+from postgame.run.run import Run
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to do with each run. Unless ``named``, a method runs only where it suits."""
+
+    methods: Mapping[Method, Mapping[str, Any]]
+    named: bool
+    checkpoints: str | Sequence[int] | None
+    head: str | None
+    env: str | None
+    device: str
+
+
+def name_runs(runs: Mapping[str, Run], earlier: Iterable[Entry]) -> dict[str, str]:
+    """A name for the run at each address that no other run in the tables has.
+
+    A run keeps the name it has there, even if it has moved, and so does a new run in its place.
+    """
+    known = {(entry.place, entry.run_id): entry.run for entry in earlier}
+    by_place = {place: name for (place, _), name in known.items()}
+    by_id = {run_id: name for (_, run_id), name in known.items()}
+    names = {
+        location: by_place[digest(location)] for location in runs if digest(location) in by_place
+    }
+    for location, run in runs.items():
+        if location not in names and run.id in by_id and by_id[run.id] not in names.values():
+            names[location] = by_id[run.id]
+    choices = {at: list(names_for(at, run.name)) for at, run in runs.items() if at not in names}
+    uses = Counter(name for own in choices.values() for name in own)
+    uses.update(set(known.values()))
+    return names | {
+        location: next((name for name in own if uses[name] == 1), own[-1])
+        for location, own in choices.items()
+    }
+
+
+def plan_run(run: Run, location: str, name: str, request: Request) -> Iterator[tuple[Entry, Task]]:
+    """The tasks for one run, checkpoint by checkpoint."""
+    methods = [method for method in request.methods if _applies(method, run, request)]
+    head = _head(run, methods, request)
+    steps = choose_checkpoints(run, request.checkpoints)
+    for method in methods:
+        _check_features(run, request.methods[method].get("features"), head)
+    slots = [(step, method) for method in methods for step in _steps(method, run, steps, request)]
+    data, identity = fingerprints(run), (lineage(run), extent(run))
+    texts = {method: describe(method, request.methods[method]) for method in methods}
+    for step, method in sorted(slots, key=lambda slot: slot[0]):
+        whole_run = method.traits.whole_run or method.traits.scope == "run"
+        fingerprint = data[None if whole_run else step]
+        own_head = None if method.name == OVERVIEW else head
+        env = request.env if method.asks_for("env") else None
+        recipe = method.version, texts[method], env
+        key = digest(FORMAT, fingerprint, step, own_head, method.name, *recipe)
+        source = run.id, digest(location), fingerprint, whole_run
+        function = method.function if method.reference is None else method.name
+        call = function, request.methods[method], env, request.device
+        yield (
+            Entry(name, step, own_head, method.name, key, *source, method.built_in, *recipe),
+            Task(key, location, *identity, step, own_head, *call),
+        )
+
+
+def _applies(method: Method, run: Run, request: Request) -> bool:
+    if request.named or method.name == OVERVIEW:
+        return True
+    if method.traits.needs_env and request.env is None:
+        return False
+    return method.traits.suits is not None and method.traits.suits(run)
+
+
+def _head(run: Run, methods: Sequence[Method], request: Request) -> str | None:
+    """The head to explain, after making sure that there is one if it is needed."""
+    if not request.named or any(method.traits.scope != "run" for method in methods):
+        if run.refusal:
+            raise UnsupportedError(run.refusal)
+        if not run.checkpoint_steps:
+            raise UnsupportedError(
+                "It has no checkpoint to explain. Call rec.watch(action=...) or the like while "
+                "recording, or join saved models to it with postgame import."
+            )
+    heads = [*run.heads, *["probabilities"] * ("logits" in run.heads)]
+    if request.head is not None and request.head not in heads:
+        raise unknown("head", request.head, heads)
+    return request.head or next(iter(heads), None)
+
+
+def _check_features(run: Run, features: Any, head: str | None) -> None:
+    names = run.signature.features + (run.signature.actions if head == "critic" else ())
+    for feature in features if isinstance(features, list | tuple) else ():
+        if isinstance(feature, str) and feature not in names:
+            raise unknown("feature", feature, names)
+
+
+def _steps(method: Method, run: Run, steps: list[int], request: Request) -> list[int]:
+    if method.traits.needs_env and request.env is None:
+        raise InputError(f"{method.name} plays episodes. Name the environment with --env ID.")
+    if method.traits.scope == "run":
+        return [len(run)]
+    last_only = method.traits.scope == "final" and request.checkpoints is None
+    return steps[-1:] if last_only else steps
+
+
+def still_valid(
+    earlier: Iterable[Entry], planned: Sequence[Entry], runs: Mapping[str, Run]
+) -> list[Entry]:
+    """The ``earlier`` entries that stay in the tables beside ``planned`` ones. ``runs`` is by name."""
+    recipes = {entry.series: entry.recipe for entry in planned}
+    replaced = {(entry.series, entry.step) for entry in planned}
+    data = {name: fingerprints(run) for name, run in runs.items()}
+
+    def holds(entry: Entry) -> bool:
+        step = None if entry.whole_run else entry.step
+        return entry.run not in data or data[entry.run].get(step) == entry.fingerprint
+
+    return [
+        entry
+        for entry in earlier
+        if (entry.series, entry.step) not in replaced
+        and recipes.get(entry.series, entry.recipe) == entry.recipe
+        and holds(entry)
+    ]

@@ -1,0 +1,115 @@
+"""Which runs and checkpoints a batch covers."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from glob import has_magic
+from typing import Any
+
+import numpy as np
+
+from postgame.analysis._locations import address, locate
+from postgame.errors import InputError, RunNotFoundError, unknown
+from postgame.run.run import Run, is_run
+
+_MAX_DEPTH = 6
+_STEP = re.compile(r"(\d{1,18}(?:\.\d+)?(?:e\d{1,2})?)([km]?)")
+_SCALES = {"": 1, "k": 1000, "m": 1_000_000}
+
+
+def find_runs(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """The addresses of the runs that ``sources`` name: runs, folders of runs, or globs."""
+    found: list[str] = []
+    for source in sources:
+        filesystem, path = locate(source)
+        if filesystem.exists(path):
+            paths = [path]
+        else:
+            paths = sorted(filesystem.glob(path)) if has_magic(path) else []
+        runs = [run for match in paths for run in _runs_below(filesystem, match, _MAX_DEPTH)]
+        if not runs:
+            problem = "holds no run" if paths else "does not exist"
+            raise RunNotFoundError(
+                f"{source} {problem}. Name a run that a Recorder wrote (such as runs/a.zarr), a "
+                "packed run, or a folder that has some."
+            )
+        found += runs
+    if not found:
+        raise InputError("Name at least one run.")
+    return list(dict.fromkeys(found))
+
+
+def _runs_below(filesystem: Any, path: str, depth: int) -> Iterator[str]:
+    location = address(filesystem, path)
+    # A folder that is named like a run is reported when it fails to open, not passed over.
+    if is_run(location) or path.endswith(".zarr"):
+        yield location
+    elif depth and filesystem.isdir(path):
+        for child in sorted(filesystem.ls(path, detail=True), key=lambda entry: entry["name"]):
+            name = child["name"].rstrip("/")
+            hidden = name.rsplit("/", 1)[-1].startswith(".")
+            likely = child["type"] == "directory" or child.get("islink") or name.endswith(".zip")
+            if likely and not hidden and name != path:
+                yield from _runs_below(filesystem, name, depth - 1)
+
+
+def names_for(location: str, name: str) -> Iterator[str]:
+    """Ever longer names for a run: its own, then with its parent folders, then its address."""
+    parents = location.split("/")[:-1]
+    for n_parents in range(len(parents)):
+        yield "/".join([*parents[len(parents) - n_parents :], name])
+    yield location
+
+
+def parse_step(text: str) -> int:
+    """A step written as 50000, 50_000, 50k, 0.05M or 5e4."""
+    match = _STEP.fullmatch(text.strip().lower().replace("_", ""))
+    step = Decimal(match[1]) * _SCALES[match[2]] if match else None
+    if step is None or step != step.to_integral_value():
+        raise InputError(f"{text!r} is not a step. Write one as 50000, 50k or 1.5M.")
+    return int(step)
+
+
+def choose_checkpoints(run: Run, spec: str | Sequence[int] | None) -> list[int]:
+    """The steps of the checkpoints that ``spec`` names, ascending.
+
+    It lists, with commas: ``all``, ``first``, ``last``, a step, an inclusive range ``A:B`` with
+    either end open, or ``even:N`` for N evenly spaced checkpoints.
+    """
+    steps = sorted(set(run.checkpoint_steps))
+    if spec is None or not steps:
+        return steps
+    parts = spec.split(",") if isinstance(spec, str) else map(str, spec)
+    chosen = {step for part in parts for step in _matching(part.strip().lower(), steps, run.name)}
+    if not chosen:
+        raise InputError(
+            f"{run.name} has no checkpoint in {spec!r}. Its checkpoints run from step {steps[0]} "
+            f"to {steps[-1]}."
+        )
+    return sorted(chosen)
+
+
+def _matching(part: str, steps: list[int], name: str) -> list[int]:
+    named = {"all": steps, "first": steps[:1], "last": steps[-1:]}
+    if part in named:
+        return named[part]
+    start, colon, stop = part.partition(":")
+    if start == "even":
+        n = min(parse_step(stop), len(steps))
+        return [steps[i] for i in np.linspace(len(steps) - 1, 0, n).round().astype(int)]
+    if not _STEP.match(part) and not part.startswith(":"):
+        raise InputError(
+            f"Cannot read {part!r} as checkpoints. Use all, first, last, a step such as 50k, a "
+            "range such as 10k:50k, or even:10."
+        )
+    if colon:
+        low, high = parse_step(start or "0"), parse_step(stop) if stop else steps[-1]
+        return [step for step in steps if low <= step <= high]
+    step = parse_step(part)
+    if step not in steps:
+        nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:10])
+        raise unknown(f"checkpoint of {name} at step", step, nearest)
+    return [step]

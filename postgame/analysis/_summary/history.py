@@ -1,0 +1,77 @@
+"""One run's importance over training, as arrays that findings are read from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from postgame.store.spaces import Array
+
+PREFERRED = ("shap", "deep-shap", "ale", "pdp")
+METHOD_NAMES = {"shap": "SHAP", "deep-shap": "Deep SHAP", "ale": "ALE", "pdp": "PDP"}
+NOTABLE = 0.2
+"""A change counts from this share of the largest importance, however certain it is."""
+_ASSUMED_MARGIN = 0.15
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A sentence about a run, with the checkpoint and the feature that it concerns."""
+
+    kind: str
+    text: str
+    step: int | None = None
+    feature: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """``value`` and its interval's ``margin`` are (step, feature)."""
+
+    steps: list[int]
+    features: list[str]
+    value: Array
+    margin: Array
+
+    @classmethod
+    def of(cls, table: pl.DataFrame, value: str = "importance", high: str = "high") -> History:
+        """Lay out a column. Where episodes were too few for an interval, a wide one is assumed."""
+        steps, rows = np.unique(table["step"].to_numpy(), return_inverse=True)
+        features = table["feature"].unique(maintain_order=True).to_list()
+        positions = {name: i for i, name in enumerate(features)}
+        columns = [positions[name] for name in table["feature"]]
+        values, margins = np.zeros((2, len(steps), len(features)))
+        values[rows, columns] = table[value].to_numpy()
+        level = pl.col("importance" if value == "importance" else "after")
+        margin = (pl.col(high) - pl.col(value)).fill_null(_ASSUMED_MARGIN * level)
+        margins[rows, columns] = table.select(margin).to_series().to_numpy()
+        return cls(steps.tolist(), features, values, margins)
+
+    def moved(self, earlier: int, later: int) -> Array:
+        """Each feature's change between two positions, or 0 where it is small or may be chance."""
+        change = self.value[later] - self.value[earlier]
+        certain = np.abs(change) > 1.2 * (self.margin[earlier] + self.margin[later])
+        notable = np.abs(change) > NOTABLE * self.value[[earlier, later]].max()
+        return np.where(certain & notable, change, 0)
+
+
+def best_method(importance: pl.DataFrame) -> tuple[str, pl.DataFrame] | None:
+    """The name and rows of the most trusted method among those that reach the last step."""
+    known = importance.filter(pl.col("method").is_in(PREFERRED))
+    present = set(known.filter(pl.col("step") == pl.col("step").max())["method"])
+    for method in PREFERRED:
+        if method in present:
+            return METHOD_NAMES[method], known.filter(method=method)
+    return None
+
+
+def listed(names: Iterable[str]) -> str:
+    """``a, b and c``, cut short where there are many."""
+    items = list(names)
+    if len(items) > _MOST_NAMED:
+        items[_MOST_NAMED - 1 :] = [f"{len(items) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

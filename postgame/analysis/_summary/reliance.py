@@ -1,0 +1,91 @@
+"""What the last policy relies on, and when that came about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from postgame.analysis._summary.history import NOTABLE, Finding, History, listed
+
+_RELIED_ON = 0.5
+"""A feature is relied on from this share of the largest importance."""
+_IGNORED = 0.03
+_DOMINANT = 0.9
+_CLEAR_LEAD = 1.25
+_MOST_TAKEOVERS = 3
+
+
+def reliance(rows: pl.DataFrame, method: str, subject: str) -> Iterator[Finding]:
+    """The features that ``subject`` relies on and ignores at the last step of ``rows``."""
+    last = rows.filter(pl.col("step") == pl.col("step").max())
+    step, constant = last["step"][0], last.filter("constant")["feature"].to_list()
+    varying = last.filter(~pl.col("feature").is_in(constant))
+    history = History.of(varying.sort("importance", descending=True, maintain_order=True))
+    if history.value.any():
+        value, names = history.value[0], np.array(history.features, dtype=object)
+        shares = value / value.sum()
+        main = np.flatnonzero(value >= _RELIED_ON * value[0])
+        parts = listed(f"{names[i]} ({shares[i]:.0%})" for i in main)
+        text = (
+            f"At step {step:,} {subject} relies most on {parts}, by share of {method} importance."
+        )
+        yield Finding("relies", text, step, names[0])
+        if len(value) > 2 and shares[0] >= _DOMINANT:
+            text = (
+                f"{names[0]} alone carries {shares[0]:.0%} of the importance. If the task should "
+                "need more than that, check that it does not leak the answer."
+            )
+            yield Finding("leak", text, step, names[0])
+        ignored = names[value + history.margin[0] < _IGNORED * value[0]][::-1]
+        if len(ignored):
+            caveat = "" if "SHAP" in method else f" {method} would miss a pure interaction."
+            text = (
+                f"It ignores {listed(ignored)} (under {_IGNORED:.0%} of the top feature).{caveat}"
+            )
+            yield Finding("ignores", text, step, ignored[0])
+    elif len(varying):
+        text = f"At step {step:,} {method} finds no feature that moves {subject}."
+        yield Finding("warning", text, step)
+    if constant:
+        text = (
+            f"{listed(constant)} never varied in these states, so nothing shows any effect there."
+        )
+        yield Finding("constant", text, step, constant[0])
+
+
+def takeovers(history: History, source: str) -> list[Finding]:
+    """Changes of the leading feature, and the rise of the others that the last policy relies on."""
+    value, steps, names = history.value, history.steps, history.features
+    if len(names) < 2:
+        return []
+    found, leader, led_at = [], None, 0
+    for t, (second, first) in enumerate(np.argsort(value, axis=1)[:, -2:]):
+        # An untrained network has a leader too, but hardly responds to it.
+        if value[t, first] <= max(_CLEAR_LEAD * value[t, second], NOTABLE * value[-1].max()):
+            continue
+        if leader is not None and first != leader:
+            moved = history.moved(led_at, t)
+            if moved[first] <= 0 and moved[leader] >= 0:
+                continue
+            at = led_at + 1 + int(np.argmax((value[:, first] > value[:, leader])[led_at + 1 :]))
+            text = (
+                f"{names[first]} took over from {names[leader]} as the most important feature at "
+                f"step {steps[at]:,} ({source})."
+            )
+            found.append(Finding("takeover", text, steps[at], names[first]))
+        leader, led_at = first, t
+    found = found[-_MOST_TAKEOVERS:]
+
+    risen = (history.moved(0, -1) > 0) & (value[-1] >= _RELIED_ON * value[-1].max())
+    for i in [i for i in np.argsort(-value[-1]) if risen[i]][:_MOST_TAKEOVERS]:
+        below = np.flatnonzero(value[:, i] < value[-1, i] / 2)
+        if len(below) and all(finding.feature != names[i] for finding in found):
+            step = steps[below[-1] + 1]
+            text = (
+                f"{names[i]} has mattered since step {step:,}: from there on it keeps at least "
+                f"half of its last importance ({source})."
+            )
+            found.append(Finding("takeover", text, step, names[i]))
+    return sorted(found, key=lambda finding: finding.step or 0)

@@ -1,0 +1,49 @@
+"""``-m shap``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from postgame.analysis._features import has_tabular_states
+from postgame.analysis._method import method
+from postgame.analysis._recorded import recorded_features, sample_rows, some_of
+
+if TYPE_CHECKING:
+    from postgame import Policy, Run
+    from postgame.store.spaces import Array, Nested
+
+_EVALUATIONS_PER_STATE = 7500
+
+
+@method(version=1, suits=has_tabular_states)
+def shap(
+    policy: Policy,
+    states: Nested,
+    steps: Array,
+    episodes: Array,
+    run: Run,
+    *,
+    n_states: int = 200,
+    n_background: int | None = None,
+    n_permutations: int = 32,
+    seed: int = 0,
+) -> dict[str, pl.DataFrame]:
+    """SHAP values: each feature's share of the output, state by state."""
+    from postgame.analysis._deletion import deletion
+    from postgame.analysis._engine import Engine
+    from postgame.analysis._off_data import off_data
+    from postgame.analysis._shap import affordable_background, shapley
+
+    engine, table = Engine(policy), recorded_features(policy, run, steps, states)
+    sample, episodes = some_of(table, episodes, n_states, seed)
+    if n_background is None:
+        background = affordable_background(sample, _EVALUATIONS_PER_STATE * len(sample))
+    else:
+        background = sample_rows(range(len(sample)), n_background, seed)
+    result = shapley(engine, sample, background, episodes, n_permutations=n_permutations, seed=seed)
+    tables = result.tables() | off_data(table, seed)
+    check = deletion(engine, sample.matrix, result._values, episodes, seed)
+    evidence = pl.concat(part["evidence"] for part in (tables, check) if part)
+    return tables | check | {"evidence": evidence}

@@ -1,0 +1,109 @@
+"""``postgame analyze``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from postgame.cli import terminal
+
+if TYPE_CHECKING:
+    from postgame.analysis._batch.analyze import Location, Summary
+
+_MOST_RUNS_SHOWN, _MOST_FAILURES_SHOWN = 5, 10
+
+
+@click.command("analyze")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option(
+    "-m",
+    "--method",
+    "methods",
+    multiple=True,
+    help="A name from `postgame methods`, or module:function. Default: those that suit the run.",
+)
+@click.option(
+    "--checkpoints",
+    metavar="SPEC",
+    help="With commas: all (the default), first, last, 50k, 10k:50k or even:10.",
+)
+@click.option("--out", default="results", show_default=True, metavar="DIR", help="A folder or URL.")
+@click.option("--head", help="q_values, logits, probabilities, action, value or critic.")
+@click.option("--feature", "features", multiple=True, help="Limit PDP and ALE to these features.")
+@click.option("--set", "assignments", multiple=True, metavar="METHOD.SETTING=VALUE")
+@click.option(
+    "--settings",
+    "settings_file",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A TOML file with a table of settings for each method.",
+)
+@click.option("--exact", is_flag=True, help="Use all states, not a sample within a tolerance.")
+@click.option("--env", metavar="ID", help="A Gymnasium id, for methods that play episodes.")
+@click.option("--device", default="cpu", show_default=True, help="Where torch runs, such as cuda.")
+@click.option("--jobs", type=int, default=1, show_default=True, help="Local processes.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run the tasks on this Dask scheduler.")
+def command(
+    runs: tuple[str, ...], assignments: tuple[str, ...], settings_file: str | None, **options: Any
+) -> None:
+    """Explain the checkpoints of runs, and write tables and a report.
+
+    RUN is a run, a folder of runs or a glob, as a path or URL. A rerun computes only what is new.
+    """
+    from postgame.analysis._batch.settings import read_settings, with_assignments
+
+    if any(":" in name for name in (*options["methods"], options["env"] or "")):
+        sys.path.append(str(Path.cwd()))
+    settings = with_assignments(read_settings(settings_file) if settings_file else {}, assignments)
+    analyze_and_report(runs, settings=settings, **options)
+
+
+def analyze_and_report(runs: Sequence[Location], *, out: Location, **options: Any) -> Summary:
+    """Run a batch with a progress bar, write its report and print its findings."""
+    from postgame.analysis._batch.analyze import analyze
+    from postgame.analysis._batch.merge import REPORT
+    from postgame.analysis._locations import Folder
+
+    with terminal.progress("Analysing") as progress:
+        summary = analyze(runs, out=out, progress=progress, **options)
+    _print_findings(summary)
+    folder = Folder.at(out)
+    if not folder.exists(REPORT):
+        from postgame.report import write_report
+
+        write_report(out)
+    terminal.say(f"\n{summary.n_computed} tasks computed, {summary.n_reused} reused.")
+    terminal.say(f"Report: {folder}/{REPORT}")
+    if len(summary.failures):
+        raise click.ClickException(_failure_message(summary))
+    return summary
+
+
+def _print_findings(summary: Summary) -> None:
+    runs = summary.findings.partition_by("run")
+    for findings in runs[:_MOST_RUNS_SHOWN]:
+        terminal.say(f"\n{findings['run'][0]}", style="bold")
+        for kind, text in findings.select("kind", "text").iter_rows():
+            if kind == "warning":
+                terminal.warn(text)
+            else:
+                terminal.say(f"- {text}")
+    if len(runs) > _MOST_RUNS_SHOWN:
+        terminal.say(f"\nThe report has the findings of {len(runs) - _MOST_RUNS_SHOWN} more runs.")
+
+
+def _failure_message(summary: Summary) -> str:
+    """One line for each distinct failure."""
+    groups = summary.failures.partition_by("message")
+    lines = ["Some of the work failed. The rest is in the results."]
+    for failures in groups[:_MOST_FAILURES_SHOWN]:
+        run, step, method, message = failures.row(0)
+        where = run if method is None else f"{run}, {method} at step {step}"
+        others = f" and {len(failures) - 1} more" if len(failures) > 1 else ""
+        lines.append(f"- {where}{others}: {message}")
+    if len(groups) > _MOST_FAILURES_SHOWN:
+        lines.append(f"- {len(groups) - _MOST_FAILURES_SHOWN} more, listed in tasks.parquet.")
+    return terminal.plain("\n".join(lines))

@@ -1,0 +1,36 @@
+"""``postgame methods``."""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+from postgame.cli import terminal
+from postgame.errors import InputError
+
+
+@click.command("methods")
+def command() -> None:
+    """List the methods that analyze can run, with their settings."""
+    from postgame.analysis._batch.catalogue import find, installed_names
+    from postgame.analysis._batch.settings import describe
+
+    scopes = {"checkpoint": "each checkpoint", "final": "the last checkpoint", "run": "the run"}
+    for name in installed_names():
+        try:
+            method = find(name)
+        except InputError as error:
+            terminal.warn(error)
+            continue
+        traits = method.traits
+        when = "only with -m" if traits.suits is None else "by default where it suits the run"
+        settings = json.loads(describe(method, {}))
+        terminal.say(name, style="bold")
+        terminal.say(f"  {method.summary}")
+        terminal.say(f"  On {scopes[traits.scope]}; {when}{'; needs --env' * traits.needs_env}.")
+        if settings:
+            pairs = (f"{key}={json.dumps(settings[key])}" for key in method.settings)
+            terminal.say(f"  Settings: {', '.join(pairs)}")
+    terminal.say("\nChange a setting with --set METHOD.SETTING=VALUE or --settings FILE.toml.")
+    terminal.say("Run a function(policy, states) of your own with -m module:function.")
