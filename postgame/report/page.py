@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
@@ -17,7 +17,7 @@ import vl_convert
 
 from postgame.analysis._locations import Folder, locate
 from postgame.report.packing import Packed, pack, pack_within
-from postgame.report.panel import ALL_OUTPUTS, CHOSEN_METHOD, Panel, fill
+from postgame.report.panel import ALL_OUTPUTS, CHOSEN_METHOD, METHOD_NAMES, Panel, drawable, fill
 from postgame.report.theme import CHECKPOINT, CONFIG
 
 MAX_MEGABYTES = 15.0
@@ -64,13 +64,18 @@ def write_page(
 
 def render(page: Page, *, max_megabytes: float = MAX_MEGABYTES) -> str:
     """The page as HTML."""
-    panels = [panel for panel in page.panels if next(iter(panel.frames.values())).height]
+    panels = [
+        replace(panel, data={name: drawable(rows, panel.by) for name, rows in panel.data.items()})
+        for panel in page.panels
+        if next(iter(panel.frames.values())).height
+    ]
     parts = {"findings": page.findings, "facts": page.facts, "remarks": page.remarks}
     frames = {name: pack(part) for name, part in parts.items() if part is not None}
     manifest: dict[str, Any] = {
         "config": CONFIG,
         "allOutputs": ALL_OUTPUTS,
         "chosenMethod": CHOSEN_METHOD,
+        "methodNames": METHOD_NAMES,
         "runs": _runs(panels, page.implied),
         "panels": [_describe(panel) for panel in panels],
     }

@@ -23,6 +23,8 @@ TASK = ("run", "head", "step")
 """The columns that tell a method's tasks apart."""
 ALL_OUTPUTS = "all outputs"
 CHOSEN_METHOD = "*"
+METHOD_NAMES = {"pdp": "PDP", "ale": "ALE", "shap": "SHAP", "ipdp": "iPDP", "deep-shap": "Deep SHAP"}
+_INHERITED = ("__proto__", "constructor", "hasOwnProperty", "toString", "valueOf")
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,11 @@ def method_of(table: pl.DataFrame) -> str | None:
     return table["method"][0] if "method" in table.columns and table.height else None
 
 
+def capitalised(text: pl.Expr) -> pl.Expr:
+    """``text`` with a capital first letter."""
+    return text.str.head(1).str.to_uppercase() + text.str.slice(1)
+
+
 def slug(text: object) -> str:
     """``text`` as part of a file's name."""
     return re.sub(r"[^\w=+.-]+", "-", str(text))[:60].strip("-.") or "unnamed"
@@ -149,7 +156,13 @@ def fill(chart: Chart, **frames: pl.DataFrame) -> Chart:
 
 def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
     """JSON has no NaN or infinity: they become null, which a chart leaves out."""
-    return frame.with_columns(pl.when(cs.float().is_finite()).then(cs.float())).to_dicts()
+    return drawable(frame.with_columns(pl.when(cs.float().is_finite()).then(cs.float()))).to_dicts()
+
+
+def drawable(frame: pl.DataFrame, selectors: Sequence[str] = ()) -> pl.DataFrame:
+    """Vega keys plain objects by labels, so one that every object has gets an invisible mark."""
+    labels = cs.string() - cs.by_name(*selectors, require_all=False)
+    return frame.with_columns(labels.replace(_INHERITED, [f"{name}\u200b" for name in _INHERITED]))
 
 
 def image_url(pixels: NDArray[np.uint8]) -> str:

@@ -84,7 +84,7 @@ def source(name: str) -> alt.Chart:
 def step_axis(field: str = "step", title: str = "Training step") -> alt.X:
     """The horizontal axis of anything that is drawn over training."""
     axis = alt.Axis(labelExpr="format(datum.value, '~s')", tickCount=8, tickMinStep=1)
-    return alt.X(f"{field}:Q", title=title, axis=axis, scale=alt.Scale(nice=False))
+    return alt.X(f"{field}:Q", title=title, axis=axis, scale=alt.Scale(nice=False, zero=True))
 
 
 def checkpoint_rule() -> alt.Chart:

@@ -67,7 +67,8 @@ class Card {
     this.queue = (this.queue ?? Promise.resolve())
       .then(() => this.update())
       .catch((error) => {
-        this.notes.replaceChildren(note(`This figure could not be drawn: ${error.message}`, "failed"));
+        this.notes.replaceChildren(note(`This figure could not be drawn: ${error}`, "failed"));
+        this.figure?.node.replaceChildren();
         console.error(error);
       })
       .finally(() => this.node.classList.remove("waiting"));

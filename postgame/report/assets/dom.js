@@ -1,9 +1,7 @@
 // Text reaches the page through `element` alone, as text nodes, so a name is never read as markup.
 
 const manifest = JSON.parse(document.getElementById("manifest").textContent);
-const METHOD_NAMES = new Map(
-  Object.entries({ pdp: "PDP", ale: "ALE", shap: "SHAP", ipdp: "iPDP", "deep-shap": "Deep SHAP" }),
-);
+const METHOD_NAMES = new Map(Object.entries(manifest.methodNames));
 
 function element(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);

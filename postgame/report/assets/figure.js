@@ -16,13 +16,18 @@ function showTooltip(_handler, event, _item, value) {
   tooltip.style.top = `${beside(event.clientY, height, innerHeight)}px`;
 }
 
-const EMBEDDING = {
-  renderer: "none",
-  actions: false,
-  defaultStyle: false,
-  tooltip: showTooltip,
-  logLevel: 1,
-};
+const EMBEDDING = { renderer: "none", actions: false, defaultStyle: false, logLevel: 1 };
+
+// Vega logs a failure and goes on, which would leave half a figure and no word of it. The bundle
+// gives its View class away only through an instance.
+const watchedView = vegaEmbed(element("div"), {}, EMBEDDING).then(
+  ({ view }) =>
+    class extends view.constructor {
+      error(error) {
+        this.failure ??= error;
+      }
+    },
+);
 
 function countMarks(node) {
   const single = ["line", "area"].includes(node.marktype);
@@ -50,7 +55,11 @@ class Figure {
       return { ...compiled, data, signals };
     };
     const config = mode === "vega-lite" ? manifest.config : {};
-    return (await vegaEmbed(element("div"), spec, { ...EMBEDDING, mode, config, patch })).view;
+    const viewClass = await watchedView;
+    const options = { ...EMBEDDING, mode, config, patch, viewClass, tooltip: showTooltip };
+    const { view } = await vegaEmbed(element("div"), spec, options);
+    if (view.failure) throw view.failure;
+    return view;
   }
 
   async draw(datasets, switches) {

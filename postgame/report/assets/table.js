@@ -50,7 +50,9 @@ class Table {
     const kinds = names.map((name) => (numeric(name) ? "number" : null));
     const headings = names.map((name, i) => {
       const sort = this.order?.name === name ? ["descending", null, "ascending"][this.order.sign + 1] : null;
-      const button = element("button", { onclick: () => this.sortBy(name) }, name);
+      const linked = this.panel.link?.columns.includes(name);
+      const heading = linked ? selectorLabel(name).toLowerCase() : name;
+      const button = element("button", { onclick: () => this.sortBy(name) }, heading);
       return element("th", { class: kinds[i], "aria-sort": sort }, button);
     });
     const body = this.sorted().slice(0, MOST_TABLE_ROWS).map((row) => this.line(row, kinds));

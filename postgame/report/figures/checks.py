@@ -10,7 +10,7 @@ import polars as pl
 
 from postgame.report import theme
 from postgame.report.figures import features
-from postgame.report.panel import TASK, Panel, Tables, method_of
+from postgame.report.panel import METHOD_NAMES, TASK, Panel, Tables, capitalised, method_of
 
 SECTION = "Checks"
 DELETION_LEAD = "deletion_lead"
@@ -33,8 +33,7 @@ def _agreement(table: pl.DataFrame) -> Panel:
     rows = table.select(
         *TASK,
         *("value", "n_states"),
-        measure=pl.col("measure").str.slice(0, 1).str.to_uppercase()
-        + pl.col("measure").str.slice(1),
+        measure=capitalised(pl.col("measure")),
         warned=pl.col("warning").is_not_null(),
     )
     base = theme.source("agreement").encode(x=theme.step_axis(), y=alt.Y("value:Q", title=None))
@@ -64,8 +63,9 @@ def _agreement(table: pl.DataFrame) -> Panel:
 
 
 def _method_agreement(table: pl.DataFrame) -> Panel:
+    names = (pl.col(f"method_{side}").replace(METHOD_NAMES) for side in "ab")
     rows = table.select(
-        *TASK, "overlap", "correlation", pair=pl.format("{} and {}", "method_a", "method_b")
+        *TASK, "overlap", "correlation", pair=pl.format("{} and {}", *names)
     )
     line = theme.source("pairs").transform_calculate(value="datum[judged_by]")
     line = line.mark_line(point=alt.OverlayMarkDef(size=24))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import altair as alt
 import polars as pl
-import polars.selectors as cs
 
 from postgame.report import theme
 from postgame.report.panel import TASK, Panel, Tables, slug
@@ -15,6 +16,8 @@ _SHARED = ("importance", "overall_importance", "evidence")
 _MOST_ROWS = 2_000
 _MOST_LINES = len(theme.PALETTE)
 _MOST_COLUMNS = 30
+_MOST_BARS = 60
+_LONGEST_TEXT = 500
 
 
 def panels(tables: Tables) -> list[Panel]:
@@ -26,87 +29,84 @@ def panels(tables: Tables) -> list[Panel]:
     for number, (name, method, _) in enumerate(own["table", "method", "builtin"].rows(), 1):
         if name not in tables:
             continue
-        table = tables[name].filter(method=method).drop("method")
-        table = table.select(c for c in table.columns if c in TASK or table[c].count())
-        title = name if name == method else f"{method}: {name}"
-        found += _panels(_plain(table), f"own-{number}-{slug(name)}", title, method)
+        table = _plain(tables[name].filter(method=method).drop("method"))
+        title = method if method.endswith(name) else f"{name}, from {method}"
+        found += _panels(table, f"own-{number}-{slug(name)}", title, method)
     return found
 
 
 def _plain(table: pl.DataFrame) -> pl.DataFrame:
-    """Columns that are not numbers, truth values or text become text."""
-    table = table.with_columns(cs.decimal().cast(pl.Float64))
-    other = table.select(~(cs.numeric() | cs.boolean() | cs.string()))
-    return table.with_columns(
-        pl.Series(s.name, [None if v is None else str(v)[:500] for v in s.to_list()], pl.String)
-        for s in other.iter_columns()
-    )
+    """The columns that hold anything, as numbers, truth values or else text."""
+    columns = []
+    for column in (c for c in table.iter_columns() if c.name in TASK or c.count()):
+        if column.dtype.is_decimal():
+            column = column.cast(pl.Float64)
+        elif not column.dtype.is_numeric() and column.dtype not in (pl.Boolean, pl.String):
+            texts = [None if v is None else str(v)[:_LONGEST_TEXT] for v in column.to_list()]
+            column = pl.Series(column.name, texts, pl.String)
+        columns.append(column)
+    return pl.DataFrame(columns)
 
 
 def _panels(table: pl.DataFrame, name: str, title: str, method: str) -> list[Panel]:
     shown = table.filter(pl.int_range(pl.len()).over(TASK) < _MOST_ROWS)
     caption = f"The first {_MOST_ROWS:,} rows of each task." if shown.height < table.height else ""
-    plot = _plot(shown)
     rows = Panel(
         name=f"{name}-table",
         section=SECTION,
-        title=f"{title}, at a checkpoint" if plot else title,
+        title=title,
         caption=caption,
         table=shown,
         by=TASK,
         method=method,
     )
-    if plot is None:
+    own = [column for column in shown.iter_columns() if column.name not in TASK]
+    numbers = [column for column in own if column.dtype.is_numeric()][:_MOST_COLUMNS]
+    if not numbers:
         return [rows]
-    chart, points, by = plot
-    data = {"points": points}
-    return [
-        Panel(
-            name=name, section=SECTION, title=title, caption=caption, chart=chart, data=data, by=by
-        ),
-        rows,
-    ]
+    labels = [column for column in own if not column.dtype.is_numeric()]
+    chart, points, by = _plot(shown.select(TASK), labels, numbers)
+    plot = replace(rows, name=name, chart=chart, data={"points": points}, by=by)
+    return [replace(plot, table=None, method=None), replace(rows, title=f"{title}: table")]
 
 
-def _plot(table: pl.DataFrame) -> tuple[Chart, pl.DataFrame, tuple[str, ...]] | None:
-    """A few labelled rows a task are followed over training. Many are drawn a task at a time."""
-    own = table.drop(TASK)
-    numbers = own.select(cs.numeric()).columns[:_MOST_COLUMNS]
-    labels = own.select(~cs.numeric()).columns
-    if not numbers or table.is_empty():
-        return None
+def _plot(
+    tasks: pl.DataFrame, labels: list[pl.Series], numbers: list[pl.Series]
+) -> tuple[Chart, pl.DataFrame, tuple[str, ...]]:
+    """A few labelled rows a task are followed over training. Many are drawn a task at a time.
+
+    Users' columns are passed as series, and their names become cells: in an expression of polars
+    or of Vega, a name could mean something else.
+    """
+    rows = _labelled(tasks, labels)
     # A first column of whole numbers that tells a task's rows apart is an index, such as a layer.
-    first = numbers[0]
-    if len(numbers) > 1 and table[first].dtype.is_integer() and not _distinct(table, labels):
-        indexed = [*labels, first]
-        if _distinct(table, indexed) and table[indexed].n_unique() <= _MOST_LINES:
-            labels, numbers = indexed, numbers[1:]
-    texts = [pl.lit(table[name]).cast(pl.String).fill_null("") for name in labels]
-    label = pl.concat_str(texts, separator=", ") if labels else pl.lit("")
-    n_labels = table.select(label.n_unique()).item()
-    if _distinct(table, labels):
-        points = _long(table, numbers, label=label)
-        if table["step"].n_unique() > 1 and n_labels <= _MOST_LINES:
-            return _over_training(n_labels > 1), points, ("run", "head", "column")
-        if n_labels <= 100:
-            return _bars(), points, (*TASK, "column")
-    x, across = pl.int_range(pl.len()).over(TASK), "row"
+    if len(numbers) > 1 and numbers[0].dtype.is_integer() and rows.is_duplicated().any():
+        indexed = _labelled(tasks, [*labels, numbers[0]])
+        if indexed.is_unique().all() and indexed["label"].n_unique() <= _MOST_LINES:
+            rows, numbers = indexed, numbers[1:]
+    n_labels = rows["label"].n_unique()
+    if rows.is_unique().all():
+        if tasks["step"].n_unique() > 1 and n_labels <= _MOST_LINES:
+            return _over_training(n_labels > 1), _long(rows, numbers), ("run", "head", "column")
+        if n_labels <= _MOST_BARS:
+            return _bars(), _long(rows, numbers), (*TASK, "column")
+    rows, across = rows.with_columns(x=pl.int_range(pl.len()).over(TASK)), "row"
     if len(numbers) > 1:
-        x, across, numbers = pl.lit(table[numbers[0]]), numbers[0], numbers[1:]
-    points = _long(table, numbers, label=label, x=x.cast(pl.Float64))
-    points = points.with_columns(title=pl.format("{} against {}", "column", pl.lit(across)))
+        rows, across, numbers = rows.with_columns(x=numbers[0].alias("x")), numbers[0].name, numbers[1:]
+    title = pl.format("{} against {}", "column", pl.lit(across))
+    points = _long(rows, numbers).with_columns(title=title)
     return _scatter(1 < n_labels <= _MOST_LINES), points, (*TASK, "column")
 
 
-def _distinct(table: pl.DataFrame, labels: list[str]) -> bool:
-    return table.select(cs.by_name(*TASK, *labels)).n_unique() == table.height
+def _labelled(tasks: pl.DataFrame, labels: list[pl.Series]) -> pl.DataFrame:
+    texts = [pl.lit(label.alias("text").cast(pl.String).fill_null("")) for label in labels]
+    return tasks.with_columns(label=pl.concat_str(texts, separator=", ") if texts else pl.lit(""))
 
 
-def _long(table: pl.DataFrame, numbers: list[str], **others: pl.Expr) -> pl.DataFrame:
-    """Users' column names become cells, so that no chart has to refer to one."""
+def _long(rows: pl.DataFrame, numbers: list[pl.Series]) -> pl.DataFrame:
     return pl.concat(
-        table.select(*TASK, **others, column=pl.lit(name), value=table[name].cast(pl.Float64))
-        for name in numbers
+        rows.with_columns(column=pl.lit(values.name), value=values.alias("value").cast(pl.Float64))
+        for values in numbers
     )
 
 

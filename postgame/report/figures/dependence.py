@@ -17,7 +17,7 @@ SECTION = "Feature effects"
 BY = ("run", "head", "features", "step", "output")
 PAGE_SIZE = 8
 HEIGHT = 140
-_WIDTH = 960
+_WIDTH = 1000
 _CURVES_AT_EVERY_CHECKPOINT = 32
 _CURVES_AT_THE_LAST = 2_000
 _MOST_NAMED = 4
@@ -75,9 +75,13 @@ class Layout:
         marks = marks.encode(x=x_axis(), y=alt.value(HEIGHT), y2=alt.value(HEIGHT - 7))
         width = min(theme.HALF, _WIDTH // columns - 18)
         cell = alt.layer(*layers, marks, data=alt.NamedData(name="rows"))
-        header = alt.Header(title=None, labelAnchor="start", labelLimit=width, labelPadding=4)
-        facet = alt.Facet("feature:N", sort=None, header=header)
+        # Vega-Lite sorts the facets of layers by their labels alone, so each starts with its rank.
+        header = alt.Header(
+            title=None, labelAnchor="start", labelLimit=width, labelExpr="slice(datum.value, 9)"
+        )
+        facet = alt.Facet("place:N", header=header)
         grid = cell.properties(width=width, height=HEIGHT).facet(facet, columns=columns)
+        grid = grid.transform_calculate(place="pad(datum.rank, 9, '0', 'left') + datum.feature")
         chart: Chart = grid.resolve_scale(x="independent")
         return chart
 
@@ -114,7 +118,7 @@ def assemble(tables: Tables, method: str, **parts: pl.DataFrame) -> pl.DataFrame
         )
     labelled = (rows.with_columns(part=pl.lit(name)) for name, rows in parts.items())
     rows = pl.concat(labelled, how="diagonal_relaxed").drop("method", strict=False)
-    return rows.sort("rank", maintain_order=True).drop("rank")
+    return rows.sort("rank", maintain_order=True)
 
 
 def off_data_notes(tables: Tables, method: str) -> pl.DataFrame | None:

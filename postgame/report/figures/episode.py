@@ -14,8 +14,8 @@ SECTION = "Episodes"
 VIEW = "episode"
 _EPISODE = (*TASK, "episode")
 _FEATURES = 12
-_ROW = 20
-_WIDTH = 580
+_WIDTH = 560
+_RANKING_HEADS = ["q_values", "logits", "probabilities"]
 _KINDS = {
     "q_gap": "Large Q-value gap",
     "td_error": "Large TD error",
@@ -31,20 +31,13 @@ def panels(tables: Tables) -> list[Panel]:
 
 
 def _moments(table: pl.DataFrame) -> Panel:
-    rows = table.select(
-        "run",
-        "head",
-        moment=pl.col("kind").replace(_KINDS),
-        what="text",
-        episode="episode",
-        t="t",
-        step="step",
-    )
+    named = table.with_columns(moment=pl.col("kind").replace(_KINDS), why="text")
+    rows = named.select("run", "head", "moment", "why", "episode", "t", "step")
     return Panel(
         name="moments",
         section=SECTION,
         title="Key moments",
-        caption="Choose one to see its step explained, under the checkpoint at this step.",
+        caption="Choose one to see its step explained.",
         table=rows.sort("step", descending=True, maintain_order=True),
         by=("run", "head"),
         link=Link(VIEW, ("step", "episode", "t")),
@@ -54,24 +47,23 @@ def _moments(table: pl.DataFrame) -> Panel:
 def _view(tables: Tables) -> Panel:
     # A long episode is stored in stretches, and a line must not bridge the gaps between them.
     stretch = pl.col("t") - pl.col("t").rank("dense").over(_EPISODE)
-    view = tables["episode_view"].with_columns(stretch=stretch)
-    steps = view.select(*_EPISODE, "t", "reward", "stretch").unique(
-        [*_EPISODE, "t"], maintain_order=True
-    )
+    view = tables["episode_view"].with_columns(stretch=stretch, time="t")
+    highest = pl.col("value").rank("ordinal", descending=True).over(*_EPISODE, "t") == 1
+    view = view.with_columns(highest=highest & pl.col("head").is_in(_RANKING_HEADS))
     data = {
         "cursor": view.select(*_EPISODE, "output", "t"),
-        "outputs": view.select(*_EPISODE, "value", "stretch", time="t", name="output"),
-        "rewards": steps.rename({"t": "time"}),
+        "outputs": view.select(*_EPISODE, "time", "value", "stretch", "highest", name="output"),
+        "rewards": view.select(*_EPISODE, "time", "reward", "stretch").unique(maintain_order=True),
     }
     explained = "episode_shap" in tables
-    chart: alt.VConcatChart | alt.HConcatChart = _over_time(view["output"].n_unique(), explained)
+    chart = _over_time(view, explained=explained)
     caption = "The checkpoint's outputs and the recorded rewards along an episode."
     if explained:
         data["attributions"] = _attributions(tables["episode_shap"])
         chart = alt.hconcat(chart, _one_step())
         caption += (
-            f" Below them, the SHAP values of up to {_FEATURES} features: red raises the output and "
-            "blue lowers it. Click a step to see it explained on the right."
+            f" Below them are the SHAP values of up to {_FEATURES} features: red raises the output "
+            "and blue lowers it. Click a step to see it explained on the right."
         )
     return Panel(
         name=VIEW,
@@ -87,11 +79,10 @@ def _view(tables: Tables) -> Panel:
 
 
 def _attributions(table: pl.DataFrame) -> pl.DataFrame:
-    sizes = table.group_by(*_EPISODE, "feature", maintain_order=True).agg(
-        pl.col("value").abs().max()
-    )
+    groups = table.group_by(*_EPISODE, "feature", maintain_order=True)
     rank = pl.col("value").fill_null(0).rank("ordinal", descending=True).over(_EPISODE)
-    ranked = sizes.select(*_EPISODE, "feature", rank=rank).filter(pl.col("rank") <= _FEATURES)
+    ranked = groups.agg(pl.col("value").abs().max()).select(*_EPISODE, "feature", rank=rank)
+    ranked = ranked.filter(pl.col("rank") <= _FEATURES)
     rows = table.join(ranked, [*_EPISODE, "feature"], maintain_order="left")
     return rows.select(*_EPISODE, "output", "feature", "rank", "x", "value", time="t")
 
@@ -107,66 +98,73 @@ def _cursor(*, labelled: bool = False) -> alt.Chart:
     return rule.encode(x=_time("t", labelled=labelled))
 
 
-def _over_time(n_outputs: int, explained: bool) -> alt.VConcatChart:
-    legend = alt.Legend(title=None, orient="top", columns=6) if n_outputs > 1 else None
+def _cells(dataset: str, *, labelled: bool = False) -> alt.Chart:
+    """A rectangle for each row, one step wide."""
+    cells = theme.source(dataset).transform_calculate(
+        start="datum.time - 0.5", end="datum.time + 0.5"
+    )
+    rects: alt.Chart = cells.mark_rect(aria=False, x2Offset=0.7)
+    return rects.encode(x=_time("start", labelled=labelled), x2="end:Q")
+
+
+def _over_time(view: pl.DataFrame, *, explained: bool) -> Chart:
+    legend = alt.Legend(title=None, orient="top", columns=6, offset=6, symbolOpacity=1)
+    colour = alt.Color("name:N", sort=None, legend=legend if view["output"].n_unique() > 1 else None)
     outputs = theme.source("outputs").encode(
         x=_time(),
         y=alt.Y("value:Q", title="Output", scale=alt.Scale(zero=False)),
-        color=alt.Color("name:N", sort=None, legend=legend),
+        color=colour,
         detail="stretch:N",
     )
-    rewards = theme.source("rewards").mark_area(
-        interpolate="step", color=theme.FAINT, line={"color": theme.MUTED, "strokeWidth": 1}
-    )
+    tooltip = theme.tooltip("name", time="Step in episode", value="Output")
+    lines = outputs.mark_line(strokeWidth=1.5) + theme.hover_points(outputs, tooltip)
+    outline = alt.OverlayMarkDef(color=theme.MUTED, strokeWidth=1)
+    rewards = theme.source("rewards").mark_area(interpolate="step", color=theme.FAINT, line=outline)
     reward = alt.Y("reward:Q", title="Reward", axis=alt.Axis(tickCount=2))
     rewards = rewards.encode(x=_time(labelled=not explained), y=reward, detail="stretch:N")
+    plots: list[tuple[alt.LayerChart, int | alt.Step]] = [(lines + _cursor(), 120)]
+    if view["highest"].any():
+        strip = _cells("outputs").transform_filter("datum.highest")
+        strip = strip.transform_calculate(row="'Highest output'")
+        strip = strip.encode(y=alt.Y("row:N", title=None), color=colour, tooltip=tooltip)
+        plots.append((strip + _cursor(), 12))
+    plots.append((rewards + _cursor(labelled=not explained), 44))
+    if explained:
+        plots.append((_heatmap() + _cursor(labelled=True), alt.Step(20)))
     width = _WIDTH if explained else theme.WIDE
-    plots = [
-        (outputs.mark_line(strokeWidth=1.5) + _cursor()).properties(width=width, height=120),
-        (rewards + _cursor(labelled=not explained)).properties(width=width, height=44),
-        *([_heatmap()] if explained else []),
-    ]
-    stacked: alt.VConcatChart = alt.vconcat(*plots, spacing=10).resolve_scale(x="shared")
+    sized = (plot.properties(width=width, height=height) for plot, height in plots)
+    stacked: Chart = alt.vconcat(*sized, spacing=8).resolve_scale(x="shared")
     return stacked
 
 
-def _heatmap() -> Chart:
-    cells = theme.source("attributions").transform_joinaggregate(
-        top="max(value)", bottom="min(value)"
-    )
-    cells = cells.transform_calculate(
-        start="datum.time - 0.5",
-        end="datum.time + 0.5",
-        shade="datum.value / (max(datum.top, -datum.bottom) || 1)",
-    )
+def _heatmap() -> alt.Chart:
+    cells = _cells("attributions", labelled=True)
+    cells = cells.transform_joinaggregate(top="max(value)", bottom="min(value)")
+    cells = cells.transform_calculate(shade="datum.value / (max(datum.top, -datum.bottom) || 1)")
     scale = alt.Scale(domain=[-1, 0, 1], range=list(theme.DIVERGING), interpolate="rgb")
-    rects = cells.mark_rect(aria=False, strokeWidth=0.5).encode(
-        x=_time("start", labelled=True),
-        x2="end:Q",
+    return cells.encode(
         y=features.feature_axis(),
         fill=alt.Fill("shade:Q", scale=scale, legend=None),
-        stroke=alt.Stroke("shade:Q", scale=scale, legend=None),
         tooltip=theme.tooltip("feature", time="Step in episode", x="Value", value="SHAP value"),
     )
-    chart: Chart = (rects + _cursor(labelled=True)).properties(width=_WIDTH, height=alt.Step(_ROW))
-    return chart
 
 
 def _one_step() -> Chart:
     at_cursor = alt.LookupData(alt.NamedData(name="cursor"), key="t", fields=["t"])
     rows = theme.source("attributions").transform_lookup(lookup="time", from_=at_cursor)
     rows = rows.transform_filter("isValid(datum.t)").transform_calculate(
-        label="datum.feature + ' = ' + format(datum.x, '.3~g')"
+        label="truncate(datum.feature, 24) + ' = ' + format(datum.x, '.3~g')"
     )
+    axis = alt.Axis(labelExpr="slice(datum.value, indexof(datum.value, ' ') + 1)", labelLimit=0)
     colour = alt.when("datum.value > 0").then(alt.value(theme.RED)).otherwise(alt.value(theme.BLUE))
-    bars = rows.mark_bar(height={"band": 0.7}).encode(
-        x=theme.bar_axis("value", "SHAP value"),
-        y=alt.Y("label:N", title=None, sort=features.BY_RANK, axis=alt.Axis(labelLimit=170)),
+    bars = rows.transform_calculate(row="datum.rank + ' ' + datum.label")
+    bars = bars.mark_bar(height={"band": 0.7}).encode(
+        x=alt.X("value:Q", title="SHAP value", axis=alt.Axis(grid=True, tickCount=3)),
+        y=alt.Y("row:N", title=None, sort=features.BY_RANK, axis=axis),
         color=colour,
         tooltip=theme.tooltip("feature", x="Value", value="SHAP value"),
     )
-    title = "length(data('cursor')) ? 'Step ' + data('cursor')[0].t + ' explained' : ''"
-    chart: Chart = bars.properties(
-        width=130, height=alt.Step(26), title=alt.Title(alt.ExprRef(title))
-    )
+    words = "length(data('cursor')) ? 'Step ' + data('cursor')[0].t + ' explained' : ''"
+    title = alt.Title(alt.ExprRef(words))
+    chart: Chart = bars.properties(width=150, height=alt.Step(26), title=title)
     return chart

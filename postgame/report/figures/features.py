@@ -34,7 +34,12 @@ def weights(tables: Tables) -> pl.DataFrame | None:
     last = pl.col("step") == pl.col("step").max().over(plot) if "step" in rows else pl.lit(True)
     rows = rows.with_columns(share=share, last=last)
     weight = 2 * pl.col("share").filter("last").mean().fill_null(0) + pl.col("share").max()
-    return rows.group_by(*keys, "feature", maintain_order=True).agg(weight=weight)
+    found = rows.group_by(*keys, "feature", maintain_order=True).agg(weight=weight)
+    if "runs" not in tables:
+        return found
+    # Seeds of one config share an order, and so their colours.
+    found = found.join(tables["runs"]["run", "group"], "run", maintain_order="left")
+    return found.with_columns(pl.col("weight").mean().over("group", "head", "feature")).drop("group")
 
 
 def ranks(frame: pl.DataFrame, weight: pl.DataFrame | None, *, page_size: int) -> pl.DataFrame:

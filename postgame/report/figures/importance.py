@@ -102,7 +102,7 @@ def _map(curves: pl.DataFrame) -> Panel:
         end=(step - step.diff(-1).fill_null(0) / 2).over(line, order_by="step"),
     )
     rows = rows.with_columns(end=pl.max_horizontal("end", pl.col("start") + 1))
-    cells = theme.source("cells").mark_rect(aria=False)
+    cells = theme.source("cells").mark_rect(aria=False, x2Offset=0.7)
     cells = cells.encode(
         x=theme.step_axis("start"),
         x2="end:Q",
@@ -143,7 +143,7 @@ def _ranking(curves: pl.DataFrame, *, half: bool) -> Panel:
         title="Ranking",
         caption=f"The most important features at this checkpoint, at most {_BARS}, with 95% "
         "intervals from resampling whole episodes.",
-        chart=chart.properties(width=340 if half else theme.WIDE, height=alt.Step(30)),
+        chart=chart.properties(width=340 if half else theme.WIDE, height=alt.Step(32)),
         data={"bars": rows.select(*plot, *columns)},
         by=plot,
         half=half,
@@ -179,7 +179,7 @@ def _change(table: pl.DataFrame) -> Panel:
 def _change_chart() -> Chart:
     labels = list(_PARTS.values())
     offset = alt.YOffset("part:N", scale=alt.Scale(domain=labels))
-    base = theme.source("parts").encode(y=features.feature_axis(), yOffset=offset)
+    base = theme.source("parts").encode(y=features.feature_axis().scale(paddingInner=0.3), yOffset=offset)
     scale = alt.Scale(domain=labels, range=[theme.FAINT, theme.PURPLE, theme.GREEN])
     bars = base.mark_bar().encode(
         x=theme.bar_axis("value", "Change in importance"),
@@ -190,6 +190,6 @@ def _change_chart() -> Chart:
     words = f"upper({first}.basis) + ', since checkpoint ' + format({first}.previous_step, ',')"
     since = f"length(data('parts')) ? {words} : ''"
     chart: Chart = (bars + theme.interval(base, "Change in importance")).properties(
-        width=340, height=alt.Step(28, **{"for": "position"}), title=alt.Title(alt.ExprRef(since))
+        width=340, height=alt.Step(32, **{"for": "position"}), title=alt.Title(alt.ExprRef(since))
     )
     return chart

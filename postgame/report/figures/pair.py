@@ -34,7 +34,7 @@ def _panel(table: pl.DataFrame) -> Panel:
         title=pl.format("{} by {} (across) and {} (up)", "output", "feature_a", "feature_b"),
     )
     scale = alt.Scale(zero=False, nice=False)
-    chart = theme.source("surface").mark_rect(aria=False)
+    chart = theme.source("surface").mark_rect(aria=False, x2Offset=0.7, y2Offset=-0.7)
     chart = chart.encode(
         x=alt.X("a_from:Q", title=None, scale=scale),
         x2="a_to:Q",
@@ -49,7 +49,7 @@ def _panel(table: pl.DataFrame) -> Panel:
         title="Partial dependence on two features",
         caption="The mean output when both features are set in every state. A pattern that is "
         "not the sum of a horizontal and a vertical one shows an interaction.",
-        chart=chart.properties(width=560, height=320, title=theme.title_from("surface", "title")),
+        chart=chart.properties(width=theme.WIDE - 20, height=280, title=theme.title_from("surface", "title")),
         data={"surface": rows},
         by=(*TASK, "pair", "output"),
         method=method_of(table),

@@ -19,8 +19,8 @@ _MOST_FEATURES = 20
 def panels(tables: Tables) -> list[Panel]:
     """Nothing for a single run."""
     found = []
-    if "seed_importance" in tables:
-        found.append(_seed_importance(_of_several(tables["seed_importance"], tables["runs"])))
+    if "seed_importance" in tables and "importance_curves" in tables:
+        found.append(_seed_importance(_of_several(tables["seed_importance"], tables["runs"]), tables))
     if "seed_agreement" in tables:
         found.append(_seed_agreement(_of_several(tables["seed_agreement"], tables["runs"])))
     if tables["runs"].height > 1 and "importance_curves" in tables:
@@ -33,12 +33,11 @@ def _of_several(table: pl.DataFrame, runs: pl.DataFrame) -> pl.DataFrame:
     return by_method(table.filter(shown, pl.col("n_runs") > 1))
 
 
-def _seed_importance(table: pl.DataFrame) -> Panel:
-    final = table.group_by("group", "head", "feature", maintain_order=True).agg(
-        (pl.col("mean").filter(pl.col("step") == pl.col("step").max())).mean()
-    )
-    rank = pl.col("mean").fill_null(0).rank("ordinal", descending=True).over("group", "head")
-    ranked = final.select("group", "head", "feature", rank=rank)
+def _seed_importance(table: pl.DataFrame, tables: Tables) -> Panel:
+    curves = tables["importance_curves"]
+    ranked = features.ranks(curves, features.weights(tables), page_size=features.N_COLOURED)
+    ranked = ranked.join(tables["runs"]["run", "group"], "run", maintain_order="left")
+    ranked = ranked.group_by("group", "head", "feature").agg(pl.first("rank"))
     rows = table.join(ranked, ["group", "head", "feature"], maintain_order="left")
     rows = rows.filter(pl.col("rank") <= features.N_COLOURED)
     base = theme.source("seeds").encode(
@@ -97,9 +96,12 @@ def _final_importance(curves: pl.DataFrame) -> Panel:
     order = pl.struct(-pl.col("weight"), "feature").rank("dense").over(page)
     rows = by_method(rows.with_columns(order=order).filter(order <= _MOST_FEATURES).sort("rank"))
     sort = alt.EncodingSortField("order", op="min")
+    width = min(130, 780 // max(rows["order"], default=1))
+    slanted = {"labelAngle": -35} if width < 110 else {"labelAngle": 0, "labelLimit": width - 6}
+    axis = {"orient": "top", "domain": False, "ticks": False, **slanted}
     cells = theme.source("final").mark_rect(stroke="white")
     cells = cells.encode(
-        x=alt.X("feature:N", title=None, sort=sort, axis=alt.Axis(labelAngle=-35, orient="top")),
+        x=alt.X("feature:N", title=None, sort=sort, axis=axis),
         y=alt.Y("name:N", title=None, sort=features.BY_RANK),
         color=alt.Color("share:Q", title="Of the run's largest", scale=alt.Scale(domain=[0, 1])),
         tooltip=theme.tooltip("name", "feature", importance="Importance"),
@@ -110,7 +112,7 @@ def _final_importance(curves: pl.DataFrame) -> Panel:
         section=SECTION,
         title="What each run ended up relying on",
         caption=f"Importance at each run's last checkpoint, for up to {_MOST_FEATURES} features.",
-        chart=cells.properties(width=alt.Step(36), height=alt.Step(18)),
+        chart=cells.properties(width=alt.Step(width), height=alt.Step(20)),
         data={
             "final": rows.select(*by, "feature", "importance", "share", "rank", "order", name="run")
         },

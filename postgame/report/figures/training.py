@@ -6,7 +6,7 @@ import altair as alt
 import polars as pl
 
 from postgame.report import theme
-from postgame.report.panel import Panel, Tables
+from postgame.report.panel import Panel, Tables, capitalised
 
 SECTION = "Training"
 LEARNING_CURVE = "learning-curve"
@@ -27,13 +27,13 @@ def panels(tables: Tables) -> list[Panel]:
         .select(
             *("run", "step", "value", "low", "high"),
             measure="kind",
-            label=label.otherwise(pl.lit("Return of evaluation episodes")),
+            label=capitalised(label.otherwise(pl.lit("return of evaluation episodes"))),
         )
     )
     envs = tables["runs"].select("run", environment=pl.col("env").fill_null(""))
     several = curves["run"].n_unique() > 1
     caption = (
-        "The mean over the episodes that ended in each stretch of training, with its 95% interval."
+        "The mean of consecutive episodes, with its 95% interval."
     )
     caption += " Grey lines are the other runs of this environment." * several
     curves = curves.join(envs, "run", maintain_order="left")
