@@ -1,7 +1,7 @@
 """A plain PyTorch DQN on CartPole. The three lines marked "postgame" record it.
 
-    python examples/cartpole_dqn.py runs/cartpole.zarr
-    postgame analyze runs/cartpole.zarr
+python examples/cartpole_dqn.py runs/cartpole.zarr
+postgame analyze runs/cartpole.zarr
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """A CleanRL-style DQN on a vector environment, recorded with its replay draws and evaluations.
 
-    python examples/vector_loop.py runs/vector.zarr
-    postgame analyze runs/vector.zarr
+python examples/vector_loop.py runs/vector.zarr
+postgame analyze runs/vector.zarr
 """
 
 import argparse

@@ -12,7 +12,7 @@ import polars as pl
 
 from postgame.analysis._arguments import check_count, check_share
 from postgame.analysis._batch.selection import choose_checkpoints
-from postgame.analysis._deep_shap.heatmaps import heatmap_tables
+from postgame.analysis._deep_shap.explain import heatmap_tables
 from postgame.analysis._diff_rules import disagreement_rules
 from postgame.analysis._engine import Engine
 from postgame.analysis._features import Features, has_tabular_states

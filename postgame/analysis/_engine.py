@@ -83,20 +83,10 @@ class Engine:
 
     @cached_property
     def _contrast(self) -> Array | None:
-        space = self.policy.signature.action_space
-        if self.policy.head not in ("q_values", "logits"):
-            return None
-        if space.kind not in ("discrete", "multi_discrete"):
-            return None
-        choice = np.repeat(np.arange(space.size), space.n_choices.ravel())
-        rivals = choice[:, None] == choice
-        return np.asarray(np.eye(len(choice)) - rivals / rivals.sum(axis=0))
+        return contrast(self.policy)
 
     def decisive(self, effects: Array) -> Array:
-        """The part of ``effects`` (..., output) that can change what the agent does.
-
-        Raising all Q-values or logits together changes no choice, so their mean is taken out.
-        """
+        """The part of ``effects`` (..., output) that can change what the agent does."""
         return effects if self._contrast is None else effects @ self._contrast
 
     def with_decisive(self, effects: Array) -> Array:
@@ -104,3 +94,19 @@ class Engine:
         if self._contrast is None:
             return effects
         return np.concatenate([effects, self.decisive(effects)], axis=-1)
+
+
+def contrast(policy: Policy) -> Array | None:
+    """The (output, output) matrix that takes out the mean of rival Q-values or logits.
+
+    Raising all of them together changes no choice. Other heads have no such matrix.
+    """
+    space = policy.signature.action_space
+    if policy.head not in ("q_values", "logits") or space.kind not in (
+        "discrete",
+        "multi_discrete",
+    ):
+        return None
+    choice = np.repeat(np.arange(space.size), space.n_choices.ravel())
+    rivals = choice[:, None] == choice
+    return np.asarray(np.eye(len(choice)) - rivals / rivals.sum(axis=0))

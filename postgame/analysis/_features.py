@@ -25,8 +25,12 @@ def is_tabular(space: Space) -> bool:
 
 def has_tabular_states(run: Run) -> bool:
     """Whether the methods that vary one feature at a time suit ``run``."""
-    space = run.signature.observation_space
-    return is_tabular(space) and not any(leaf.is_image for _, leaf in space.leaves)
+    return is_tabular(run.signature.observation_space) and not has_frames(run)
+
+
+def has_frames(run: Run) -> bool:
+    """Whether an observation of ``run`` holds a frame or a stack of frames."""
+    return any(leaf.is_image for _, leaf in run.signature.observation_space.leaves)
 
 
 def flatten(space: Space, states: Nested) -> Array:
@@ -80,7 +84,7 @@ class Features:
         steps: Array | None = None,
     ) -> Features:
         """Check ``states`` against ``policy`` and lay them out."""
-        space, names = input_space(policy), _input_names(policy)
+        space, names = input_space(policy), input_names(policy)
         if (policy.head == "critic") != (actions is not None):
             raise InputError("Pass actions= for a critic, and for no other head.")
         batch = states if actions is None else (states, actions)
@@ -138,7 +142,8 @@ def input_space(policy: Policy) -> Space:
     return Space("tuple", children=(("0", space), ("1", policy.signature.action_space)))
 
 
-def _input_names(policy: Policy) -> tuple[str, ...]:
+def input_names(policy: Policy) -> tuple[str, ...]:
+    """The features, and after them a critic's actions."""
     signature = policy.signature
     if policy.head != "critic":
         return signature.features

@@ -146,7 +146,9 @@ def _moments(run: Run, steps: Sequence[int] | None) -> list[int]:
     if steps is None:
         steps = [step for step in (*run.checkpoint_steps, len(run)) if step > first]
     if np.ndim(steps) != 1 or not 0 < len(steps) <= _MAX_MOMENTS:
-        raise InputError(f"steps has to be a list of 1 to {_MAX_MOMENTS:,} steps, such as [{len(run)}].")
+        raise InputError(
+            f"steps has to be a list of 1 to {_MAX_MOMENTS:,} steps, such as [{len(run)}]."
+        )
     for step in steps:
         check_count("A step", step, first + 1, len(run))
     return sorted({int(step) for step in steps})
@@ -209,7 +211,9 @@ class _Stream:
         engine, rows = self._engine[1], slice(max(0, start - self.window + 1), stop)
         actions = self.run.actions[rows] if engine.policy.head == "critic" else None
         steps = np.arange(rows.start, stop)
-        states = Features.of(engine.policy, self.run.observations[rows], actions=actions, steps=steps)
+        states = Features.of(
+            engine.policy, self.run.observations[rows], actions=actions, steps=steps
+        )
         weights = self.alpha * (1 - self.alpha) ** np.arange(stop - start - 1, -1, -1)
         parts = [self._sums(engine, states, j, weights) for j in states.columns(self.features)]
         grid, effect = map(np.stack, zip(*parts, strict=True))
@@ -219,7 +223,9 @@ class _Stream:
         self._latest = states.take(np.arange(len(states))[-self.window :])
         self.n_evaluated += stop - start
 
-    def _sums(self, engine: Engine, states: Features, j: int, weights: Array) -> tuple[Array, Array]:
+    def _sums(
+        self, engine: Engine, states: Features, j: int, weights: Array
+    ) -> tuple[Array, Array]:
         """The weighted sums of one feature's points (point) and outputs there (point, output)."""
         values, n_rows = states.matrix[:, j].astype(np.float64), len(weights)
         low, high = (

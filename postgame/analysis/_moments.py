@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import polars as pl
 
+from postgame.analysis._features import has_frames
 from postgame.analysis._recorded import sample_rows
 from postgame.analysis._replay_residual import td_residuals, why_no_residual
 from postgame.policy.policy import Policy
@@ -30,8 +31,8 @@ class Moment:
 
 def key_moments(policy: Policy, run: Run, step: int, n_each: int, seed: int) -> list[Moment]:
     """Up to ``n_each`` moments of each kind among a checkpoint's states, from different episodes."""
-    frames = any(leaf.is_image for _, leaf in run.signature.observation_space.leaves)
-    rows = sample_rows(run.window(step), _N_FRAME_CANDIDATES if frames else _N_CANDIDATES, seed)
+    n_candidates = _N_FRAME_CANDIDATES if has_frames(run) else _N_CANDIDATES
+    rows = sample_rows(run.window(step), n_candidates, seed)
     episodes = run.episode_ids[rows]
     moments = list(_failures(run, run.window(step), n_each))
     if policy.head == "q_values":

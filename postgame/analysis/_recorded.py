@@ -37,6 +37,11 @@ def recorded_features(policy: Policy, run: Run, rows: Array, states: Nested = No
     )
 
 
+def recorded_outputs(policy: Policy, run: Run, rows: Array) -> Array:
+    """The (state, output) outputs at ``rows``, for the recorded actions if it is a critic."""
+    return policy(run.observations[rows], run.actions[rows] if policy.head == "critic" else None)
+
+
 def some_of(states: Features, episodes: Array, n_states: int, seed: int) -> tuple[Features, Array]:
     """At most ``n_states`` random states, with their episodes."""
     rows = sample_rows(range(len(states)), n_states, seed)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -55,8 +53,7 @@ def command(
     """
     from postgame.analysis._batch.settings import read_settings, with_assignments
 
-    if any(":" in name for name in (*options["methods"], options["env"] or "")):
-        sys.path.append(str(Path.cwd()))
+    terminal.import_from_here(*options["methods"], options["env"])
     settings = with_assignments(read_settings(settings_file) if settings_file else {}, assignments)
     analyze_and_report(runs, settings=settings, **options)
 

@@ -31,10 +31,11 @@ def command(a: str, b: str, out: str | None, **options: Any) -> None:
     STEP is a checkpoint's step, first or last.
     """
     from postgame.analysis._diff import diff
-    from postgame.analysis._locations import Folder, check_outside_runs
+    from postgame.report.diff_report import MARKER, write_diff_report
+    from postgame.report.folder import results_folder
 
     if out is not None:
-        check_outside_runs(Folder.at(out))
+        results_folder(out, MARKER)
     result = diff(a, b, **options)
     for sentence in result.sentences:
         terminal.say(sentence)
@@ -47,8 +48,6 @@ def command(a: str, b: str, out: str | None, **options: Any) -> None:
         if table is not None and len(table):
             terminal.show_table(table.columns, table.iter_rows(), title)
     if out is not None:
-        from postgame.report import write_diff_report
-
         terminal.say(f"\nReport: {write_diff_report(result, out)}")
     elif result._heatmaps:
         terminal.say("\nAdd --out DIR to see both checkpoints' heatmaps on these frames.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -14,6 +16,12 @@ _CONTROL_CHARACTERS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
 }
 _PIPED_WIDTH = 200
+
+
+def import_from_here(*names: str | None) -> None:
+    """Let a ``module:name`` among ``names`` mean a file in the current folder."""
+    if any(":" in (name or "") for name in names):
+        sys.path.append(str(Path.cwd()))
 
 
 def plain(value: object) -> str:

@@ -175,6 +175,9 @@ def _struct_of(row: np.dtype[Any]) -> struct.Struct:
     codes, position = ["="], 0
     for name, (dtype, offset, *_) in (row.fields or {}).items():
         whole = name == "action" and dtype == np.int64
-        codes += [f"{offset - position}x", "q" if whole else _SCALARS.get(name, f"{dtype.itemsize}s")]
+        codes += [
+            f"{offset - position}x",
+            "q" if whole else _SCALARS.get(name, f"{dtype.itemsize}s"),
+        ]
         position = offset + dtype.itemsize
     return struct.Struct("".join(codes))

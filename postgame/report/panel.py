@@ -9,10 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
 import polars as pl
 import polars.selectors as cs
-from numpy.typing import NDArray
 from PIL import Image
 
 from postgame.report.theme import CHECKPOINT, CONFIG, Chart
@@ -23,7 +21,13 @@ TASK = ("run", "head", "step")
 """The columns that tell a method's tasks apart."""
 ALL_OUTPUTS = "all outputs"
 CHOSEN_METHOD = "*"
-METHOD_NAMES = {"pdp": "PDP", "ale": "ALE", "shap": "SHAP", "ipdp": "iPDP", "deep-shap": "Deep SHAP"}
+METHOD_NAMES = {
+    "pdp": "PDP",
+    "ale": "ALE",
+    "shap": "SHAP",
+    "ipdp": "iPDP",
+    "deep-shap": "Deep SHAP",
+}
 _INHERITED = ("__proto__", "constructor", "hasOwnProperty", "toString", "valueOf")
 
 
@@ -165,8 +169,8 @@ def drawable(frame: pl.DataFrame, selectors: Sequence[str] = ()) -> pl.DataFrame
     return frame.with_columns(labels.replace(_INHERITED, [f"{name}\u200b" for name in _INHERITED]))
 
 
-def image_url(pixels: NDArray[np.uint8]) -> str:
-    """Grey, RGB or RGBA pixels, (height, width[, channel]), as the ``url`` of an image mark."""
+def image_url(image: Image.Image) -> str:
+    """A picture as the ``url`` of an image mark."""
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG")
+    image.save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"

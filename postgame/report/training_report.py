@@ -19,6 +19,7 @@ from postgame.report.figures import (
     checks,
     curves,
     custom,
+    deep_shap,
     episode,
     importance,
     ipdp,
@@ -35,7 +36,7 @@ from postgame.report.panel import Panel, Tables, slug
 
 MOST_DETAILED_RUNS = 24
 _FIGURES = (
-    *(training, importance, runs, curves, shap, pair, episode),
+    *(training, importance, runs, curves, shap, pair, deep_shap, episode),
     *(checks, surrogate, ipdp, replay, custom, provenance),
 )
 _OF_EVERY_RUN = ("runs", "learning_curve", "findings", "importance_curves", "tasks", "warnings")

@@ -13,6 +13,9 @@ from postgame.policy.heads import ACTING
 if TYPE_CHECKING:
     from postgame.run.run import Run
 
+PLAYED = "Stable-Baselines3 models, played"
+"""The source of a run in which each checkpoint chose the actions before it, not those after."""
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -56,16 +59,20 @@ def agreement(run: Run, step: int | None = None, *, compute: bool = True) -> Agr
 def _replay(run: Run, step: int) -> dict[str, Any] | None:
     following = next((later for later in run.checkpoint_steps if later > step), None)
     stop = min(step + n_rows_to_compare(run.signature), following or len(run))
-    if stop <= step or run.heads[0] not in ACTING:
+    rows = slice(step, stop)
+    if run.source == PLAYED:
+        window = run.window(step)[-n_rows_to_compare(run.signature) :]
+        rows, following = slice(window.start, window.stop), None
+    if rows.stop <= rows.start or run.heads[0] not in ACTING:
         return None
-    observations = run.observations[step:stop]
+    observations = run.observations[rows]
     try:
         policy = run.policy(step)
         later = None if following is None else run.policy(following)(observations)
     except UnsupportedError:
         return None
-    rows = observations, run.actions[step:stop]
-    return compare(run.signature, policy.head, rows, policy(observations), later)
+    recorded = observations, run.actions[rows]
+    return compare(run.signature, policy.head, recorded, policy(observations), later)
 
 
 def _read(step: int, record: Any) -> Agreement:

@@ -30,7 +30,9 @@ def cautions(run: Run) -> list[str]:
         found.append("Its frames had been through lossy compression before they were imported.")
     if run.checkpoints:
         failures = StoredCheckpoint(run.store, run.checkpoint_at()).failures
-        found += [f"The {h} head has no graph, because {why}." for h, why in failures.items() if why]
+        found += [
+            f"The {h} head has no graph, because {why}." for h, why in failures.items() if why
+        ]
     return found
 
 
@@ -67,7 +69,10 @@ def _episodes(run: Run) -> Facts:
     envs = f", in {n_envs:,} environments" if n_envs > 1 else ""
     yield "Episodes", f"{complete.sum():,} complete, {(~complete).sum():,} incomplete{envs}"
     yield run.units.return_label.capitalize(), _recent(episodes["return"][complete])
-    yield run.units.score_label.capitalize(), _recent(episodes["score"][~np.isnan(episodes["score"])])
+    yield (
+        run.units.score_label.capitalize(),
+        _recent(episodes["score"][~np.isnan(episodes["score"])]),
+    )
 
 
 def _recent(values: Array) -> str:

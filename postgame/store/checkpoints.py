@@ -69,7 +69,9 @@ def weights_array(serial: int) -> tuple[str, str]:
 
 def check_size(heads: Mapping[str, HeadSnapshot]) -> int:
     """At most how many bytes these heads take, if that is within the limit."""
-    arrays = [a for h in heads.values() for a in (*h.tensors.values(), *h.probe_inputs, h.probe_outputs)]
+    arrays = [
+        a for h in heads.values() for a in (*h.tensors.values(), *h.probe_inputs, h.probe_outputs)
+    ]
     n_bytes = _ALIGNMENT + sum(array.nbytes + _ALIGNMENT for array in arrays)
     if n_bytes > MAX_CHECKPOINT_BYTES:
         raise InputError(

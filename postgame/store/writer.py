@@ -19,7 +19,15 @@ from postgame.store.episodes import EpisodeTracker, Rows, Transitions
 from postgame.store.files import LOCK, PARTIAL, Batch, WriterLock, sync, write_atomically
 from postgame.store.limits import MAX_METADATA_BYTES
 from postgame.store.reader import Store, document_key
-from postgame.store.schema import ROOT_KEY, TABLES, Commit, decode_root, encode_root, info_columns, leaf_columns
+from postgame.store.schema import (
+    ROOT_KEY,
+    TABLES,
+    Commit,
+    decode_root,
+    encode_root,
+    info_columns,
+    leaf_columns,
+)
 from postgame.store.signature import HEADS
 from postgame.store.snapshot import HeadSnapshot
 from postgame.store.spaces import Array

@@ -23,7 +23,11 @@ def literal(run, alpha, grid_size, window):
     states = run.observations[:].astype(float)
     policies = {step: run.policy(step) for step in run.checkpoint_steps}
     n_features = states.shape[1]
-    grid, effect, history = np.zeros((n_features, grid_size)), np.zeros((n_features, grid_size, 2)), {}
+    grid, effect, history = (
+        np.zeros((n_features, grid_size)),
+        np.zeros((n_features, grid_size, 2)),
+        {},
+    )
     for t, state in enumerate(states):
         policy = policies[max(step for step in policies if step <= t)]
         recent = states[max(0, t + 1 - window) : t + 1]
@@ -117,7 +121,9 @@ def test_a_critic_is_explained_on_the_recorded_actions(tmp_path):
 
 def test_the_method_gives_the_same_curves_and_draws_them(drifting, tmp_path):
     settings = {"ipdp": {"alpha": 0.05}}
-    summary = analysis.analyze([drifting.location], out=tmp_path, methods=["ipdp"], settings=settings)
+    summary = analysis.analyze(
+        [drifting.location], out=tmp_path, methods=["ipdp"], settings=settings
+    )
     assert not len(summary.failures)
     tables, result = analysis.load_results(tmp_path), analysis.ipdp(drifting, alpha=0.05)
     for name in ("ipdp", "importance"):

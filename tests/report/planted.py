@@ -9,7 +9,7 @@ import torch
 
 from postgame import PostgameWarning, Recorder, analysis
 
-FEATURES = ["</script>", "a.b[0]", "速度", "it's \"q\" \\ <img src=x>", "__proto__"]
+FEATURES = ["</script>", "a.b[0]", "速度", 'it\'s "q" \\ <img src=x>', "__proto__"]
 ACTIONS = ["<b>left</b>", "=SUM(1)", "constructor"]
 RUNS = ["seed 0", "<i>种子 & 1"]
 STEPS = [0, 300, 600, 900]

@@ -121,7 +121,13 @@ def test_a_small_tree_balances_cartpole():
     seen = rollout(policy.act, make_env, range(10), keep_states=True)
     assert seen.returns.mean() == 500
     result = analysis.surrogate(
-        policy, seen.states, episodes=seen.episodes, max_leaves=2, env=make_env, n_rounds=1, n_episodes=30
+        policy,
+        seen.states,
+        episodes=seen.episodes,
+        max_leaves=2,
+        env=make_env,
+        n_rounds=1,
+        n_episodes=30,
     )
     assert rollout(result.predict, make_env, range(100, 130)).returns.mean() >= 490
     assert result.verdict == "faithful"

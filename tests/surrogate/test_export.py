@@ -61,10 +61,16 @@ def test_every_export_acts_as_the_tree_does(kind, space, head, n_outputs):
     policy = policy_of(lambda x: np.sin(x @ weights), 4, space, head=head)
     result = analysis.surrogate(policy, normal_states(600), kind=kind, max_leaves=3, depths=[4])
     fresh = np.random.default_rng(1).normal(0, 2, (200, 4))
-    expected, act, document = result.predict(fresh), standalone(result), json.loads(result.to_json())
+    expected, act, document = (
+        result.predict(fresh),
+        standalone(result),
+        json.loads(result.to_json()),
+    )
     assert result.n_leaves > 1
     np.testing.assert_array_equal([act(state.tolist()) for state in fresh], expected)
-    np.testing.assert_allclose([from_json(document, state) for state in fresh], expected, atol=1e-12)
+    np.testing.assert_allclose(
+        [from_json(document, state) for state in fresh], expected, atol=1e-12
+    )
 
 
 def test_the_function_reads_nested_observations():
@@ -88,9 +94,13 @@ def test_the_function_reads_nested_observations():
 def test_names_stay_text():
     states = normal_states(600, len(AWKWARD))
     names = {"feature_names": AWKWARD, "action_names": ('"""\nimport os',)}
-    policy = policy_of(lambda x: x.sum(axis=1), len(AWKWARD), gym.spaces.Box(-99, 99, (1,)), **names)
+    policy = policy_of(
+        lambda x: x.sum(axis=1), len(AWKWARD), gym.spaces.Box(-99, 99, (1,)), **names
+    )
     result = analysis.surrogate(policy, states, max_leaves=1, max_terms=len(AWKWARD))
-    np.testing.assert_array_equal([standalone(result)(s) for s in states[:5]], result.predict(states[:5]))
+    np.testing.assert_array_equal(
+        [standalone(result)(s) for s in states[:5]], result.predict(states[:5])
+    )
     statements = {type(node) for node in ast.walk(ast.parse(result.to_python()))}
     assert not statements & {ast.Import, ast.Raise}
     assert set(json.loads(result.to_json())["root"]["scores"][0][0]["weights"]) == set(AWKWARD)
@@ -102,7 +112,9 @@ def test_rules_keep_the_digits_that_a_large_offset_needs():
     states = np.float32(10_000) + normal_states(1000, 1)
     result = analysis.surrogate(lambda x: x[:, 0] > 10_000.25, states, kind="cart", depths=[1])
     first, *_ = result.rules().splitlines()
-    assert float(first.removeprefix("if observation[0] <= ")[:-1]) == pytest.approx(10_000.25, abs=0.02)
+    assert float(first.removeprefix("if observation[0] <= ")[:-1]) == pytest.approx(
+        10_000.25, abs=0.02
+    )
 
 
 def test_choices_are_written_by_name():
@@ -118,7 +130,10 @@ def test_choices_are_written_by_name():
 def test_the_diagram_shows_every_node_once_and_wraps_long_formulas():
     names = tuple(f"a feature with a very long name, number {i}" for i in range(4))
     policy = policy_of(
-        lambda x: np.abs(x[:, 0]) + x.sum(axis=1) / 2, 4, gym.spaces.Box(-99, 99, (1,)), feature_names=names
+        lambda x: np.abs(x[:, 0]) + x.sum(axis=1) / 2,
+        4,
+        gym.spaces.Box(-99, 99, (1,)),
+        feature_names=names,
     )
     nodes = analysis.surrogate(policy, normal_states(), max_leaves=2).tables()["surrogate_nodes"]
     lines = tree_diagram.rows(nodes, ["kind"])
@@ -145,7 +160,12 @@ def test_analyze_fits_the_checkpoints_actions_and_builds_no_environment(tmp_path
         actor.weight[:], actor.bias[:] = torch.tensor([[2.0, 0, -1, 0]]), 0.5
     states, noise = normal_states(500), normal_states(500, 1, seed=9)
     path = record_module(
-        tmp_path / "a.zarr", {"action": actor}, states, actions=noise, checkpoint_every=500, env_id="Nowhere-v0"
+        tmp_path / "a.zarr",
+        {"action": actor},
+        states,
+        actions=noise,
+        checkpoint_every=500,
+        env_id="Nowhere-v0",
     )
     summary = analysis.analyze([path], out=tmp_path / "out", methods=["surrogate"])
     assert not len(summary.failures)

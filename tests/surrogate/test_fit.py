@@ -48,8 +48,12 @@ def test_an_oblique_boundary_takes_one_split_in_the_features_own_units():
 
     result = analysis.surrogate(policy, states, max_leaves=2)
     root = json.loads(result.to_json())["root"]
-    assert root["weights"] == pytest.approx({"observation[0]": 1, "observation[1]": 0.005}, rel=0.03)
-    assert root["right"]["scores"][0][0]["weights"] == pytest.approx({"observation[3]": 300}, rel=0.01)
+    assert root["weights"] == pytest.approx(
+        {"observation[0]": 1, "observation[1]": 0.005}, rel=0.03
+    )
+    assert root["right"]["scores"][0][0]["weights"] == pytest.approx(
+        {"observation[3]": 300}, rel=0.01
+    )
     assert result.fidelity > 0.99
     upright = analysis.surrogate(policy, states, max_leaves=2, oblique=False)
     assert len(json.loads(upright.to_json())["root"]["weights"]) == 1
@@ -218,7 +222,9 @@ def test_a_handful_of_states_is_never_called_faithful():
 
 def test_a_seed_repeats():
     first, again, other = (
-        analysis.surrogate(lambda x: np.sin(x[:, 0] + x[:, 1]), normal_states(500), max_leaves=2, seed=s)
+        analysis.surrogate(
+            lambda x: np.sin(x[:, 0] + x[:, 1]), normal_states(500), max_leaves=2, seed=s
+        )
         for s in (1, 1, 2)
     )
     assert first.to_json() == again.to_json() != other.to_json()

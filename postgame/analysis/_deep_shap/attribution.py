@@ -65,7 +65,9 @@ def _deeplift(policy: Policy, question: Question) -> Attributions:
             if found.gap < MAX_GAP / 2:
                 return found
             del found
-        return _checked(policy, DeepLift(policy, torch.float64).attribute(*arrays, question.outputs))
+        return _checked(
+            policy, DeepLift(policy, torch.float64).attribute(*arrays, question.outputs)
+        )
 
 
 def _differences_are_small(policy: Policy, question: Question) -> bool:

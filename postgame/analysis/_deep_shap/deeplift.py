@@ -16,7 +16,8 @@ from torch import Tensor
 
 from postgame.analysis._deep_shap.entrance import Entrance
 from postgame.analysis._deep_shap.lowering import lower
-from postgame.analysis._deep_shap.rules import N_LEADING, Kept, Pairs, Rule, rule_type
+from postgame.analysis._deep_shap.rule_choice import rule_type
+from postgame.analysis._deep_shap.rules import N_LEADING, Kept, Pairs, Rule
 from postgame.policy.policy import Policy
 from postgame.store.spaces import Array
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from postgame.analysis._deep_shap.rules import Convolution, Rule, is_pointwise, rule_type
+from postgame.analysis._deep_shap.rule_choice import is_pointwise, rule_type
+from postgame.analysis._deep_shap.rules import Convolution, Rule
 from postgame.analysis._deep_shap.tape import Tape
 from postgame.policy import operators
 from postgame.policy.interpreter import bind
@@ -150,4 +151,6 @@ def _first_convolution(tape: Tape, readers: list[int]) -> FirstConvolution | Non
         return None
     args = tape.nodes[readers[0]].args
     plain = args["groups"] == 1 and set(args["dilation"]) == {1}
-    return FirstConvolution(tape, readers[0]) if plain and args["weight"].shape[1] < _LANES else None
+    return (
+        FirstConvolution(tape, readers[0]) if plain and args["weight"].shape[1] < _LANES else None
+    )

@@ -134,6 +134,16 @@ def explain(
     return Explanation(policy, question, found, fallback, steps, episodes)
 
 
+def heatmap_tables(
+    policy: Policy, states: Nested, background: Nested, *, steps: Array
+) -> dict[str, pl.DataFrame]:
+    """The frames among ``states``, labelled ``steps``, and their heatmaps for every output."""
+    arrays = checked_inputs(policy, states, None, "states")
+    reference = checked_inputs(policy, background, None, "background states")
+    question = Question(arrays, reference, output_columns(policy, None))
+    return explain(policy, question, steps=steps).heatmap_tables()
+
+
 def _warn(found: Attributions, fallback: str | None) -> None:
     if fallback is not None:
         message = (

@@ -24,15 +24,7 @@ N_LEADING = 3
 Kept: TypeAlias = Mapping[Hashable, Tensor]
 """What the forward pass keeps of some states, with those states as the first axis."""
 
-_POINTWISE = (
-    operators.ELEMENTWISE
-    | operators.COMPARISONS
-    | operators.INTEGER_DIVISIONS
-    | {"div.Tensor", "pow.Tensor_Tensor", "atan2", "maximum", "minimum", "where.self"}
-    | {"logical_and", "logical_or", "logical_xor"}
-    | {f"bitwise_{name}.Tensor" for name in ("and", "or", "xor")}
-)
-_PLACES = ("index", "indices", "condition")
+PLACES = ("index", "indices", "condition")
 """Arguments that say where numbers come from."""
 
 
@@ -100,7 +92,7 @@ class Rule:
 
     def on_floats(self) -> Callable[..., Tensor]:
         """The operator as a float32 function of its `sources`."""
-        args = {k: v if k in _PLACES else _float32(v) for k, v in self.node.args.items()}
+        args = {k: v if k in PLACES else _float32(v) for k, v in self.node.args.items()}
         call = bind(Node(self.node.op, args), self.tape.device)
         return lambda *values: call(dict(zip(self.sources, values, strict=True)))
 
@@ -272,7 +264,9 @@ class Maximum(Rule):
         (x, x_b), (y, y_b) = pairs[self.index, "x"], pairs[self.index, "y"]
         state_wins = y <= y_b if self.node.op == "amin" else y >= y_b
         winners = torch.where(state_wins, *pairs[self.index, "winners"])
-        at_winners = (side.expand(*winners.shape[:-2], -1, -1).gather(-2, winners) for side in (x, x_b))
+        at_winners = (
+            side.expand(*winners.shape[:-2], -1, -1).gather(-2, winners) for side in (x, x_b)
+        )
         dx = torch.sub(*at_winners)
         shares = ((y - y_b) / dx).nan_to_num_(1.0).float() * self._flat(m)
         spread = shares.new_zeros(*shares.shape[:-2], *x.shape[-2:])
@@ -338,63 +332,6 @@ class Convolution(Rule):
     def back(self, m: Tensor, pairs: Pairs, owned: bool) -> Sequence[Tensor]:
         batch = m.flatten(0, -4).contiguous(memory_format=torch.channels_last)
         return [self.transpose(batch).unflatten(0, m.shape[:-3])]
-
-
-def rule_type(tape: Tape, index: int) -> type[Rule] | None:
-    """The kind of rule for one operator, or None if there is none."""
-    node = tape.nodes[index]
-    op, args = node.op, node.args
-    varying = [name for name, value in args.items() if Node(op, {name: value}).refs]
-    floats = all(tape.examples[i].is_floating_point() for i in node.refs) if op == "_to_copy" else 0
-    if op == "reshape" or (floats and tape.examples[index].is_floating_point()):
-        return Reshape
-    if op == "add.Tensor" and args["alpha"] == 1 and len(set(node.refs)) == len(node.refs):
-        return Sum
-    if op in operators.BILINEAR:
-        return _product_rule(node, varying)
-    if op in operators.LOOKUP | {"one_hot", "where.self"}:
-        return _lookup_rule(node, varying)
-    if op in operators.LAYOUT | operators.LINEAR or (op == "div.Tensor" and varying == ["self"]):
-        return Linear
-    if op in _POINTWISE and len(set(node.refs)) == 1:
-        return Rectifier if op == "relu" else Rescale
-    if op in ("max_pool2d", "max_pool3d", "amax", "amin"):
-        return Maximum
-    return LogSumExp if op == "logsumexp" else None
-
-
-def _product_rule(node: Node, varying: Sequence[str]) -> type[Rule]:
-    if len(varying) > 1:
-        return Quadratic
-    weight = node.args["weight"] if varying == ["input"] else None
-    if node.op == "linear" and weight is not None and weight.ndim == 2:
-        return Dense
-    if weight is not None and weight.ndim == 4 and not node.args["transposed"]:
-        return Convolution
-    return Linear
-
-
-def _lookup_rule(node: Node, varying: Sequence[str]) -> type[Rule] | None:
-    if node.op == "one_hot":
-        return Table
-    if not set(varying) & set(_PLACES):
-        return Linear
-    if node.op == "where.self":
-        return Choice
-    by_row = (
-        node.op == "embedding"
-        or (node.op == "index_select" and node.args["dim"] == 0)
-        or (node.op == "index.Tensor" and len(node.args["indices"]) == 1)
-    )
-    return Table if by_row and len(varying) == 1 else None
-
-
-def is_pointwise(tape: Tape, index: int) -> bool:
-    """Whether each number of this value depends only on the same number of one other value."""
-    node = tape.nodes[index]
-    arithmetic = node.op.partition(".")[0] in ("add", "sub", "rsub", "mul", "div", "neg")
-    alone = len(node.refs) == 1 and tape.shape(node.refs[0]) == tape.shape(index)
-    return (node.op in _POINTWISE or arithmetic) and alone
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import polars as pl
 from postgame.analysis._deep_shap import frames
 from postgame.analysis._deep_shap.attribution import Question
 from postgame.analysis._deep_shap.deeplift import Attributions
-from postgame.analysis._engine import Engine
-from postgame.analysis._features import MAX_FEATURES, input_names
+from postgame.analysis._engine import contrast
+from postgame.analysis._features import input_names
 from postgame.analysis._importance import Importance
 from postgame.analysis._jackknife import Groups
 from postgame.analysis._tidy import evidence, tidy
@@ -49,6 +49,11 @@ class Explanation:
         leaves = enumerate(self.policy.signature.observation_space.leaves)
         return {i: ".".join(path) or "observation" for i, (path, leaf) in leaves if leaf.is_image}
 
+    @property
+    def _contrast(self) -> Array | None:
+        whole = list(self.question.outputs) == list(range(self.policy.n_outputs))
+        return contrast(self.policy) if whole else None
+
     def tables(self) -> dict[str, pl.DataFrame]:
         """Everything that there is to say of these values."""
         summary = {"algorithm": self.algorithm, "fallback": self.fallback, "gap": self.found.gap}
@@ -78,6 +83,10 @@ class Explanation:
             states, axes = self.question.states[position], {"state": self.steps, "leaf": [leaf]}
             pictures = frames.grey(states)
             maps = frames.heatmaps(self.found.values[position], states.shape[1:])
+            pixels = [_pixels("heatmap", maps)]
+            if self._contrast is not None:
+                against_others = np.einsum("sohw,op->sphw", maps, self._contrast.astype(maps.dtype))
+                pixels.append(_pixels("advantage", against_others))
             height, width = map(np.array, pictures.shape[1:])
             yield (
                 tidy(axes, height=height, width=width).with_columns(_pixels("frame", pictures)),
@@ -85,15 +94,15 @@ class Explanation:
                     axes | {"output": self.output_names},
                     value=outputs,
                     difference=outputs - self.found.base_values,
-                ).with_columns(_pixels("heatmap", maps)),
+                ).with_columns(pixels),
             )
 
     def importance(self) -> Importance:
         """The mean absolute value of each feature that is not a pixel."""
         names, states, background, values = self._features()
         columns = values.astype(np.float64)
-        if len(self.output_names) == self.policy.n_outputs:
-            columns = with_decisive(self.policy, columns)
+        if self._contrast is not None:
+            columns = np.concatenate([columns, columns @ self._contrast], axis=-1)
         estimate = Groups.of(self.episodes, len(values)).mean(np.abs(columns))
         constant = (states == states[0]).all(axis=0) & (background == states[0]).all(axis=0)
         return Importance(names, self.output_names, estimate, constant)
@@ -106,7 +115,9 @@ class Explanation:
 
     def _features(self) -> tuple[tuple[str, ...], Array, Array, Array]:
         """Names, states, background and values of the features that are not pixels."""
-        sizes = [space.size for space in heads.input_spaces(self.policy.signature, self.policy.head)]
+        sizes = [
+            space.size for space in heads.input_spaces(self.policy.signature, self.policy.head)
+        ]
         leaves = [i for i in range(len(sizes)) if i not in self.frame_leaves]
         if not leaves:
             raise UnsupportedError("Pixels have no table of importance. Plot the heatmaps.")

@@ -20,9 +20,7 @@ _GATE_RATE = 0.04
 _LEAF_RATE = 0.25
 
 
-def anneal(
-    root: Node, sample: Sample, *, n_steps: int, blur: float, dense: bool = False
-) -> None:
+def anneal(root: Node, sample: Sample, *, n_steps: int, blur: float, dense: bool = False) -> None:
     """Refine ``root`` in place.
 
     ``blur`` is the first width of a split, in standard deviations of its rows. Unless ``dense``,

@@ -40,7 +40,9 @@ class Cart:
             if isinstance(actions, Continuous):
                 scores = actions.centre + actions.scale * scores
             return Leaf.constant(actions, scores, 0.0)
-        left, right = (self._node(arrays, c[i]) for c in (arrays.children_left, arrays.children_right))
+        left, right = (
+            self._node(arrays, c[i]) for c in (arrays.children_left, arrays.children_right)
+        )
         test = Formula(0.0, ((int(arrays.feature[i]), 1.0),))
         return Split(test, float(arrays.threshold[i]), left, right, 0.0)
 

@@ -42,7 +42,9 @@ class Attempt:
     practice: Mean | None = None
 
     @classmethod
-    def of(cls, name: str, round_: int, tree: Tree, train: Examples, validation: Examples) -> Attempt:
+    def of(
+        cls, name: str, round_: int, tree: Tree, train: Examples, validation: Examples
+    ) -> Attempt:
         skill = float(Fidelity.of(tree, validation).skill.value[:-1].mean())
         return cls(name, round_, tree.tidied(train.matrix), skill)
 

@@ -110,7 +110,9 @@ def surrogate(
     first_seed, track = int(rng.integers(2**30, 2**31 - 2**24)), None
     if make_env is not None:
         act = teacher.policy.act
-        track = Track(make_env, act, n_episodes=n_episodes, max_steps=max_steps, first_seed=first_seed)
+        track = Track(
+            make_env, act, n_episodes=n_episodes, max_steps=max_steps, first_seed=first_seed
+        )
     trial = _Trial.of(teacher, examples, division, track)
     # The matrices are a few columns wide: more threads would only wait for each other.
     with threadpool_limits(1, "blas"):
@@ -175,7 +177,9 @@ class _Trial:
         train, test = Fidelity.of(tree, self.train), Fidelity.of(tree, self.test, groups)
         return scores.Scored(attempt, train, test, drive)
 
-    def result(self, kind: str, sizes: list[list[Attempt]], labels: Array | None) -> SurrogateResult:
+    def result(
+        self, kind: str, sizes: list[list[Attempt]], labels: Array | None
+    ) -> SurrogateResult:
         agent, race = None if self.track is None else self.track.agent, None
         tolerance = 0.0 if agent is None else 0.01 * float(agent.returns.std())
         finalists = [best_round(rounds, tolerance) for rounds in sizes]
@@ -210,7 +214,9 @@ class _Trial:
         """Fresh episodes of the agent, or else the longest held-out ones, and each row's name."""
         if self.track is not None:
             fresh = self.track.watch(self.teacher.policy.act, _N_SHOWN_EPISODES, _N_SHOWN_STEPS)
-            names = np.array([f"fresh, seed {seed}" for seed in self.track.seeds[:_N_SHOWN_EPISODES]])
+            names = np.array(
+                [f"fresh, seed {seed}" for seed in self.track.seeds[:_N_SHOWN_EPISODES]]
+            )
             return self.teacher.label(fresh.states), names[fresh.episodes]
         groups, given = self.division.groups[self.division.test], self.division.test
         distinct, counts = np.unique(groups, return_counts=True)

@@ -47,7 +47,9 @@ class _Units:
         x = np.ones((len(self.columns) + 1, len(rows)))
         x[:-1] = ((examples.matrix[np.ix_(rows, self.columns)] - self.centre) / self.scale).T
         actions = self.blank.actions
-        return Sample(x, actions.targets(examples.labels[rows]).T.copy(), weights[rows], actions.link)
+        return Sample(
+            x, actions.targets(examples.labels[rows]).T.copy(), weights[rows], actions.link
+        )
 
     def tree(self, root: Node, sample: Sample) -> Tree:
         return replace(self.blank, root=self._node(root, sample))

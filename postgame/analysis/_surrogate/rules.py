@@ -52,7 +52,9 @@ def _lines(tree: Tree, node: Split | Leaf) -> list[str]:
     if isinstance(node, Split):
         return [f"{write(node.test)} <= {write(Formula(node.threshold))}"]
     actions, lines = tree.actions, []
-    for i, (name, group) in enumerate(zip(map(_quoted, actions.names), actions.groups, strict=True)):
+    for i, (name, group) in enumerate(
+        zip(map(_quoted, actions.names), actions.groups, strict=True)
+    ):
         formulas = [(k, f) for k, f in enumerate(node.formulas[group]) if f is not None]
         if isinstance(actions, Continuous):
             lines.append(f"{name} = {write(formulas[0][1])}")

@@ -96,7 +96,13 @@ def size_table(
 def component_table(chosen: Scored) -> pl.DataFrame:
     """The held-out scores of each action component."""
     test, (low, high) = chosen.test, chosen.test.interval
-    columns = {"fidelity": test.score.value, "low": low, "high": high, "mae": test.mae, "mse": test.mse}
+    columns = {
+        "fidelity": test.score.value,
+        "low": low,
+        "high": high,
+        "mae": test.mae,
+        "mse": test.mse,
+    }
     names = chosen.attempt.tree.actions.names
     return tidy({"component": names}, **{name: part[:-1] for name, part in columns.items()})
 

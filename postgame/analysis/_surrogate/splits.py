@@ -66,7 +66,9 @@ def bend_directions(sample: Sample, coefficients: Array) -> Array:
     return np.asarray((whiten @ directions[:, -2:]).T)
 
 
-def settle_gate(node: Node, sample: Sample, *, max_terms: int | None = None, slack: float = 0) -> None:
+def settle_gate(
+    node: Node, sample: Sample, *, max_terms: int | None = None, slack: float = 0
+) -> None:
     """Move a split to its best threshold, given the subtrees below it.
 
     With ``max_terms``, also drop features from it until that many are left, and then for as long

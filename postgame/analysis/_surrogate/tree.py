@@ -130,7 +130,11 @@ class Tree:
                 return Leaf(node.formulas, share)
             goes_left = node.test(matrix, rows) <= node.threshold
             left, right = visit(node.left, rows[goes_left]), visit(node.right, rows[~goes_left])
-            if isinstance(left, Leaf) and isinstance(right, Leaf) and left.formulas == right.formulas:
+            if (
+                isinstance(left, Leaf)
+                and isinstance(right, Leaf)
+                and left.formulas == right.formulas
+            ):
                 return Leaf(left.formulas, share)
             return Split(node.test, node.threshold, left, right, share)
 

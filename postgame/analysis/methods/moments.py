@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 
 from postgame.analysis._arguments import check_count
-from postgame.analysis._features import has_tabular_states
+from postgame.analysis._features import has_frames, has_tabular_states
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, sample_rows
+from postgame.analysis._recorded import recorded_features, recorded_outputs, sample_rows
 from postgame.analysis._tidy import tidy
 
 if TYPE_CHECKING:
     from postgame import Policy, Run
 
 
-@method(version=1, scope="final", suits=has_tabular_states)
+@method(version=1, scope="final", suits=lambda run: has_tabular_states(run) or has_frames(run))
 def moments(
     policy: Policy,
     run: Run,
@@ -28,7 +28,8 @@ def moments(
     n_background: int = 24,
     seed: int = 0,
 ) -> dict[str, pl.DataFrame]:
-    """Key moments, and their episodes step by step with outputs and SHAP values."""
+    """Key moments and their episodes step by step, with SHAP values or, for frames, heatmaps."""
+    from postgame.analysis._deep_shap.experience import Experience, explain_rows
     from postgame.analysis._engine import Engine
     from postgame.analysis._moments import key_moments, moments_table, stretches
     from postgame.analysis._shap import shapley
@@ -36,19 +37,23 @@ def moments(
     check_count("n_each", n_each, 0, 100)
     check_count("n_steps", n_steps, 1, 10_000)
     window = run.window(step)
-    background = recorded_features(policy, run, sample_rows(window, n_background, seed))
+    background = sample_rows(window, n_background, seed)
     found = key_moments(policy, run, step, n_each, seed)
     typical = int(sample_rows(window, 1, seed)[0])
     shown = stretches(run, [typical, *(moment.state for moment in found)], n_steps, window.stop)
     rows = shown["state"].to_numpy()
-    states = recorded_features(policy, run, rows)
-    result = shapley(Engine(policy), states, background, None, seed=seed)
-    rewards = run.rewards[rows].astype(np.float64)[:, None]
+    tables = {"moments": moments_table(found, shown)}
+    if has_frames(run):
+        marked = np.unique([typical, *(moment.state for moment in found)])
+        maps = explain_rows(policy, run, Experience(marked, background, "moments")).heatmap_tables()
+        tables |= {name.replace("deep_shap", "moment"): table for name, table in maps.items()}
+    else:
+        states, others = (recorded_features(policy, run, some) for some in (rows, background))
+        values = shapley(Engine(policy), states, others, None, seed=seed).table
+        tables["episode_shap"] = shown.join(values, on="state", maintain_order="right")
     view = tidy(
-        {"state": rows, "output": result.output_names}, reward=rewards, value=result.outputs
+        {"state": rows, "output": policy.output_names},
+        reward=run.rewards[rows][:, None],
+        value=recorded_outputs(policy, run, rows).astype(np.float64),
     )
-    return {
-        "moments": moments_table(found, shown),
-        "episode_view": shown.join(view, on="state", maintain_order="right"),
-        "episode_shap": shown.join(result.table, on="state", maintain_order="right"),
-    }
+    return tables | {"episode_view": shown.join(view, on="state", maintain_order="right")}

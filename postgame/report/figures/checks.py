@@ -64,9 +64,7 @@ def _agreement(table: pl.DataFrame) -> Panel:
 
 def _method_agreement(table: pl.DataFrame) -> Panel:
     names = (pl.col(f"method_{side}").replace(METHOD_NAMES) for side in "ab")
-    rows = table.select(
-        *TASK, "overlap", "correlation", pair=pl.format("{} and {}", *names)
-    )
+    rows = table.select(*TASK, "overlap", "correlation", pair=pl.format("{} and {}", *names))
     line = theme.source("pairs").transform_calculate(value="datum[judged_by]")
     line = line.mark_line(point=alt.OverlayMarkDef(size=24))
     line = line.encode(

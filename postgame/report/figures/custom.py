@@ -92,7 +92,11 @@ def _plot(
             return _bars(), _long(rows, numbers), (*TASK, "column")
     rows, across = rows.with_columns(x=pl.int_range(pl.len()).over(TASK)), "row"
     if len(numbers) > 1:
-        rows, across, numbers = rows.with_columns(x=numbers[0].alias("x")), numbers[0].name, numbers[1:]
+        rows, across, numbers = (
+            rows.with_columns(x=numbers[0].alias("x")),
+            numbers[0].name,
+            numbers[1:],
+        )
     title = pl.format("{} against {}", "column", pl.lit(across))
     points = _long(rows, numbers).with_columns(title=title)
     return _scatter(1 < n_labels <= _MOST_LINES), points, (*TASK, "column")

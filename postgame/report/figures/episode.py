@@ -6,12 +6,13 @@ import altair as alt
 import polars as pl
 
 from postgame.report import theme
-from postgame.report.figures import features
+from postgame.report.figures import features, heatmaps
 from postgame.report.panel import TASK, Link, Panel, Tables, method_of
 from postgame.report.theme import Chart
 
 SECTION = "Episodes"
 VIEW = "episode"
+_HEATMAPS = "moment-heatmaps"
 _EPISODE = (*TASK, "episode")
 _FEATURES = 12
 _WIDTH = 560
@@ -27,12 +28,28 @@ def panels(tables: Tables) -> list[Panel]:
     """The episode view, under the moments that link to it."""
     if "episode_view" not in tables:
         return []
-    return [*([_moments(tables["moments"])] if "moments" in tables else []), _view(tables)]
+    found = [_moments(tables)] if "moments" in tables else []
+    if "moment_heatmaps" in tables:
+        found.append(_moment_heatmaps(tables))
+    return [*found, _view(tables)]
 
 
-def _moments(table: pl.DataFrame) -> Panel:
-    named = table.with_columns(moment=pl.col("kind").replace(_KINDS), why="text")
-    rows = named.select("run", "head", "moment", "why", "episode", "t", "step")
+def _moment_heatmaps(tables: Tables) -> Panel:
+    rows = heatmaps.pictures(tables["moment_frames"], tables["moment_heatmaps"])
+    return Panel(
+        name=_HEATMAPS,
+        section=SECTION,
+        title="A key moment explained",
+        caption=heatmaps.CAPTION,
+        chart=heatmaps.chart(rows),
+        data={"pictures": rows},
+        by=(*TASK, *heatmaps.BY),
+    )
+
+
+def _moments(tables: Tables) -> Panel:
+    named = tables["moments"].with_columns(moment=pl.col("kind").replace(_KINDS), why="text")
+    rows = named.select("run", "head", "moment", "why", "episode", "t", "state", "step")
     return Panel(
         name="moments",
         section=SECTION,
@@ -40,7 +57,9 @@ def _moments(table: pl.DataFrame) -> Panel:
         caption="Choose one to see its step explained.",
         table=rows.sort("step", descending=True, maintain_order=True),
         by=("run", "head"),
-        link=Link(VIEW, ("step", "episode", "t")),
+        link=Link(
+            _HEATMAPS if "moment_heatmaps" in tables else VIEW, ("step", "episode", "t", "state")
+        ),
     )
 
 
@@ -109,7 +128,9 @@ def _cells(dataset: str, *, labelled: bool = False) -> alt.Chart:
 
 def _over_time(view: pl.DataFrame, *, explained: bool) -> Chart:
     legend = alt.Legend(title=None, orient="top", columns=6, offset=6, symbolOpacity=1)
-    colour = alt.Color("name:N", sort=None, legend=legend if view["output"].n_unique() > 1 else None)
+    colour = alt.Color(
+        "name:N", sort=None, legend=legend if view["output"].n_unique() > 1 else None
+    )
     outputs = theme.source("outputs").encode(
         x=_time(),
         y=alt.Y("value:Q", title="Output", scale=alt.Scale(zero=False)),

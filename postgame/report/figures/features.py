@@ -39,7 +39,9 @@ def weights(tables: Tables) -> pl.DataFrame | None:
         return found
     # Seeds of one config share an order, and so their colours.
     found = found.join(tables["runs"]["run", "group"], "run", maintain_order="left")
-    return found.with_columns(pl.col("weight").mean().over("group", "head", "feature")).drop("group")
+    return found.with_columns(pl.col("weight").mean().over("group", "head", "feature")).drop(
+        "group"
+    )
 
 
 def ranks(frame: pl.DataFrame, weight: pl.DataFrame | None, *, page_size: int) -> pl.DataFrame:

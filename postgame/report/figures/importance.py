@@ -179,7 +179,9 @@ def _change(table: pl.DataFrame) -> Panel:
 def _change_chart() -> Chart:
     labels = list(_PARTS.values())
     offset = alt.YOffset("part:N", scale=alt.Scale(domain=labels))
-    base = theme.source("parts").encode(y=features.feature_axis().scale(paddingInner=0.3), yOffset=offset)
+    base = theme.source("parts").encode(
+        y=features.feature_axis().scale(paddingInner=0.3), yOffset=offset
+    )
     scale = alt.Scale(domain=labels, range=[theme.FAINT, theme.PURPLE, theme.GREEN])
     bars = base.mark_bar().encode(
         x=theme.bar_axis("value", "Change in importance"),

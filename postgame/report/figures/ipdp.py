@@ -94,7 +94,9 @@ def _importance(rows: pl.DataFrame, weights: pl.DataFrame | None) -> Panel:
         title="iPDP importance over training",
         caption="The standard deviation of each running curve, for at most the "
         f"{ranking.N_COLOURED} leading features.",
-        chart=(lines + theme.checkpoint_rule()).properties(width=theme.WIDE - 20, height=theme.HEIGHT),
+        chart=(lines + theme.checkpoint_rule()).properties(
+            width=theme.WIDE - 20, height=theme.HEIGHT
+        ),
         data={"lines": rows.select(*by, *columns, colour=ranking.colour_of_rank())},
         by=by,
     )

@@ -49,7 +49,9 @@ def _panel(table: pl.DataFrame) -> Panel:
         title="Partial dependence on two features",
         caption="The mean output when both features are set in every state. A pattern that is "
         "not the sum of a horizontal and a vertical one shows an interaction.",
-        chart=chart.properties(width=theme.WIDE - 20, height=280, title=theme.title_from("surface", "title")),
+        chart=chart.properties(
+            width=theme.WIDE - 20, height=280, title=theme.title_from("surface", "title")
+        ),
         data={"surface": rows},
         by=(*TASK, "pair", "output"),
         method=method_of(table),

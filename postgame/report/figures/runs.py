@@ -20,7 +20,9 @@ def panels(tables: Tables) -> list[Panel]:
     """Nothing for a single run."""
     found = []
     if "seed_importance" in tables and "importance_curves" in tables:
-        found.append(_seed_importance(_of_several(tables["seed_importance"], tables["runs"]), tables))
+        found.append(
+            _seed_importance(_of_several(tables["seed_importance"], tables["runs"]), tables)
+        )
     if "seed_agreement" in tables:
         found.append(_seed_agreement(_of_several(tables["seed_agreement"], tables["runs"])))
     if tables["runs"].height > 1 and "importance_curves" in tables:

@@ -12,7 +12,7 @@ from postgame.report import theme
 from postgame.report.figures import dependence
 from postgame.report.figures.dependence import Layout, part, x_axis
 from postgame.report.figures.features import present
-from postgame.report.panel import TASK, Panel, Tables
+from postgame.report.panel import METHOD_NAMES, TASK, Panel, Tables
 from postgame.report.theme import Chart
 
 _MOST_OVERLAID = 4
@@ -21,7 +21,7 @@ _MOST_STATES = 500
 
 def panels(tables: Tables) -> list[Panel]:
     """The panel of SHAP values, if there are any."""
-    return [_panel(tables)] if "shap" in tables else []
+    return [panel(tables, "shap")] if "shap" in tables else []
 
 
 def plot_result(
@@ -31,12 +31,14 @@ def plot_result(
 
     By default up to four outputs are drawn together, and of more than that the first.
     """
-    return dependence.plot(_panel(result.tables(), features), output)
+    return dependence.plot(panel(result.tables(), "shap", features), output)
 
 
-def _panel(tables: Tables, names: Sequence[str] | None = None) -> Panel:
-    layout = Layout.of(tables, tables["shap"], names)
-    rows = layout.keep(tables["shap"])
+def panel(tables: Tables, table: str, names: Sequence[str] | None = None) -> Panel:
+    """The dependence plots of SHAP's ``table``, or of Deep SHAP's."""
+    method = "shap" if table == "shap" else "deep-shap"
+    layout = Layout.of(tables, tables[table], names)
+    rows = layout.keep(tables[table])
     caption = (
         "Each dot is one state: a feature's value, and how far that feature moved the output from "
         "its mean. Vertical spread comes from interactions with other features."
@@ -55,14 +57,14 @@ def _panel(tables: Tables, names: Sequence[str] | None = None) -> Panel:
         tooltip=theme.tooltip("feature", "output", "state", x="Value", value="SHAP value"),
     )
     return Panel(
-        name="shap",
+        name=method,
         section=dependence.SECTION,
-        title="SHAP dependence",
+        title=f"{METHOD_NAMES[method]} dependence",
         caption=caption + layout.limits,
         chart=layout.grid(dots),
-        data={"rows": dependence.assemble(tables, "shap", dot=rows)},
+        data={"rows": dependence.assemble(tables, method, dot=rows)},
         by=dependence.BY,
-        notes=dependence.off_data_notes(tables, "shap"),
+        notes=dependence.off_data_notes(tables, method),
         overlay=1 < layout.n_outputs <= _MOST_OVERLAID,
-        method="shap",
+        method=method,
     )

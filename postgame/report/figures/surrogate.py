@@ -45,7 +45,9 @@ def plot_result(
     for column, name in wanted.items():
         if name is not None:
             check_names(column, [name], tables["surrogate_episodes"][column])
-            tables["surrogate_episodes"] = tables["surrogate_episodes"].filter(pl.col(column) == name)
+            tables["surrogate_episodes"] = tables["surrogate_episodes"].filter(
+                pl.col(column) == name
+            )
     return views[view](tables).figure()
 
 
@@ -152,7 +154,9 @@ def _tree(tables: Tables) -> Panel:
     trees, verdicts = tables["surrogate_tree"], _verdicts(tables)
     keys = [*present(trees, *TASK), "kind"]
     files = trees.unpivot(list(_FILES), index=keys, variable_name="filename", value_name="text")
-    bounds = trees.filter(pl.col("clipping") != "").select(*keys, text="clipping", tone=pl.lit("plain"))
+    bounds = trees.filter(pl.col("clipping") != "").select(
+        *keys, text="clipping", tone=pl.lit("plain")
+    )
     headline = pl.col("text").str.split(". ").list.head(2).list.join(". ") + "."
     return Panel(
         name="surrogate-tree",

@@ -32,9 +32,7 @@ def panels(tables: Tables) -> list[Panel]:
     )
     envs = tables["runs"].select("run", environment=pl.col("env").fill_null(""))
     several = curves["run"].n_unique() > 1
-    caption = (
-        "The mean of consecutive episodes, with its 95% interval."
-    )
+    caption = "The mean of consecutive episodes, with its 95% interval."
     caption += " Grey lines are the other runs of this environment." * several
     curves = curves.join(envs, "run", maintain_order="left")
     panel = Panel(

@@ -77,7 +77,10 @@ def chart() -> Chart:
     """The diagram of the dataset ``nodes``."""
 
     def at(x: str, y: str = "y") -> dict[str, Any]:
-        return {"x": alt.X(f"{x}:Q", scale=None, axis=None), "y": alt.Y(f"{y}:Q", scale=None, axis=None)}
+        return {
+            "x": alt.X(f"{x}:Q", scale=None, axis=None),
+            "y": alt.Y(f"{y}:Q", scale=None, axis=None),
+        }
 
     lines = theme.source("nodes")
     nodes = lines.transform_filter("isValid(datum.parent_x)")
@@ -89,15 +92,19 @@ def chart() -> Chart:
     spacer = lines.mark_tick(opacity=0, aria=False).encode(y=alt.Y("row:O", axis=None))
     layers = alt.layer(
         spacer,
-        nodes.mark_rule(color=theme.FAINT, aria=False).encode(**at("parent_x", "parent_y"), y2="y:Q"),
+        nodes.mark_rule(color=theme.FAINT, aria=False).encode(
+            **at("parent_x", "parent_y"), y2="y:Q"
+        ),
         nodes.mark_rule(color=theme.FAINT, aria=False).encode(**at("parent_x"), x2="x:Q"),
         nodes.mark_text(align="left", dx=6, dy=-6, fontSize=10, color=theme.MUTED).encode(
             **at("parent_x"), text="answer:N"
         ),
-        nodes.mark_point(size=60, opacity=1, aria=False).encode(**at("x"), color=colour, shape=shape),
-        lines.mark_text(align="left", dx=10, fontSize=12, limit=alt.ExprRef(f"{_WIDTH} - datum.x")).encode(
-            **at("x"), text="text:N", color=colour, tooltip=theme.tooltip("text")
+        nodes.mark_point(size=60, opacity=1, aria=False).encode(
+            **at("x"), color=colour, shape=shape
         ),
+        lines.mark_text(
+            align="left", dx=10, fontSize=12, limit=alt.ExprRef(f"{_WIDTH} - datum.x")
+        ).encode(**at("x"), text="text:N", color=colour, tooltip=theme.tooltip("text")),
         shares.mark_rule(color=theme.BLUE, strokeWidth=9, opacity=0.45, aria=False).encode(
             **at("start"), x2="end:Q"
         ),
