@@ -78,7 +78,7 @@ def ale(
 
 @dataclass(frozen=True, eq=False)
 class _Effect:
-    """One feature's finished curve. ``bound`` (output,) limits its sampling error, if it has one."""
+    """One feature's finished curve. ``bound`` (output,) limits any sampling error."""
 
     curve: Curve
     importance: Estimate
@@ -125,7 +125,7 @@ def local_effects(
     effects = [measure(c, None if tolerance is None else np.array(np.inf)) for c in columns]
     errors, largest = _errors(effects)
     while tolerance is not None and (errors > tolerance).any():
-        for i in np.flatnonzero(errors > tolerance):
+        for i in np.flatnonzero(errors > tolerance).tolist():
             effects[i] = measure(columns[i], tolerance * largest)
         errors, largest = _errors(effects)
 
@@ -157,7 +157,7 @@ def thinned(result: ALEResult, n_points: int) -> ALEResult:
         kept = np.arange(len(curve.x))
         if len(kept) > n_points:
             by_rank = np.linspace(0, len(kept) - 1, n_points // 2).round().astype(int)
-            by_value = np.searchsorted(curve.x, np.linspace(*curve.x[[0, -1]], n_points // 2))
+            by_value = np.searchsorted(curve.x, np.linspace(curve.x[0], curve.x[-1], n_points // 2))
             kept = np.union1d(by_rank, by_value.clip(max=len(kept) - 1))
         curves.append(Curve(curve.x[kept], curve.effect[kept], curve.margin[kept]))
     return replace(result, _curves=tuple(curves))

@@ -69,7 +69,7 @@ class _Cells:
         self._cell = groups.labels[bins.order] * n_stretches + stretch
 
     def remaining(self, values: Array, positions: Array | slice = slice(None)) -> Array:
-        """``values`` (position, k) summed in each stretch without each group: (group, stretch, k)."""
+        """``values`` (position, k) summed by stretch without each group: (group, stretch, k)."""
         size = self._shape[0] * self._shape[1]
         columns = [np.bincount(self._cell[positions], column, size) for column in values.T]
         sums = np.stack(columns, axis=-1).reshape(*self._shape, -1)

@@ -30,7 +30,7 @@ class Moment:
 
 
 def key_moments(policy: Policy, run: Run, step: int, n_each: int, seed: int) -> list[Moment]:
-    """Up to ``n_each`` moments of each kind among a checkpoint's states, from different episodes."""
+    """Up to ``n_each`` moments of each kind that a checkpoint saw, from different episodes."""
     n_candidates = _N_FRAME_CANDIDATES if has_frames(run) else _N_CANDIDATES
     rows = sample_rows(run.window(step), n_candidates, seed)
     episodes = run.episode_ids[rows]
@@ -70,7 +70,7 @@ def _failures(run: Run, window: range, n: int) -> Iterator[Moment]:
 
 
 def stretches(run: Run, rows: list[int], n_steps: int, stop: int) -> pl.DataFrame:
-    """``episode, t, state`` for up to ``n_steps`` steps around each of ``rows``, before ``stop``."""
+    """``episode, t, state`` for up to ``n_steps`` steps around each row, before ``stop``."""
     parts = []
     for row in rows:
         episode = int(run.episode_ids[row])

@@ -24,7 +24,7 @@ _MAX_NEIGHBOUR_FEATURES = 32
 
 
 def off_data(states: Features, seed: int = 0) -> dict[str, pl.DataFrame]:
-    """The table ``off_data``: ``feature, share, partner, correlation, flagged``, where it can tell."""
+    """``off_data``: ``feature, share, partner, correlation, flagged``, where it can tell."""
     matrix = states.matrix[sample_rows(range(len(states)), _N_STATES, seed)].astype(np.float64)
     varying = np.flatnonzero(np.ptp(matrix, axis=0) > 0)
     if len(varying) < 2 or len(matrix) < max(_MIN_STATES, 3 * len(varying)):

@@ -166,7 +166,8 @@ def grid(states: Features, column: int, size: int) -> Array:
     if len(levels) <= size:
         return levels
     if states.categorical[column]:
-        return levels[np.unique(np.linspace(0, len(levels) - 1, MAX_GRID_SIZE).round().astype(int))]
+        spaced = np.linspace(0, len(levels) - 1, MAX_GRID_SIZE).round().astype(int)
+        return np.asarray(levels[np.unique(spaced)])
     points = np.linspace(float(levels[0]), float(levels[-1]), size)
     return np.unique((points.round() if states.integer[column] else points).astype(np.float32))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,7 @@ import polars as pl
 from postgame.store.spaces import Array
 
 
-def tidy(axes: Mapping[str, Sequence[object] | Array], **columns: Array) -> pl.DataFrame:
+def tidy(axes: Mapping[str, Any], **columns: Array) -> pl.DataFrame:
     """One row for each cell of ``axes``, the last varying fastest. NaN becomes null.
 
     Each of ``columns`` must broadcast to the shape of the axes.

@@ -72,7 +72,8 @@ def export_run(
 
 
 def _parquet(run: Run, path: Path, report: Progress) -> None:
-    signature, parts = run.signature, []
+    signature = run.signature
+    parts: list[Path] = []
     for rows in blocks(len(run), signature.observation_space):
         actions = run.actions[rows]
         names = signature.actions if actions.ndim > 1 else None
@@ -144,7 +145,7 @@ def _minari(run: Run, folder: Path, report: Progress) -> None:
         "action_space": json.dumps(spell_space(signature.action_space)),
         "minari_version": _MINARI_VERSION,
         "dataset_size": round((data / MAIN_DATA).stat().st_size / 1e6, 1),
-        "description": f"The postgame run {run.name}, from {run.env_id or 'an unnamed environment'}.",
+        "description": f"The run {run.name}, from {run.env_id or 'an unnamed environment'}.",
     }
     (data / METADATA).write_text(json.dumps(metadata), encoding="utf-8")
 

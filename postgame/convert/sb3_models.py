@@ -72,8 +72,9 @@ class SavedModel:
 
         # Schedules and buffers stay pickled: they often fail to load, and a policy needs neither.
         skipped = dict.fromkeys(self.data.keys() - _NEEDED)
-        data, weights, _ = load_from_zip_file(self.path, custom_objects=skipped, device="cpu")
+        data, saved, _ = load_from_zip_file(self.path, custom_objects=skipped, device="cpu")
         assert data is not None
+        weights: Any = saved["policy"]
         kind, options = data["policy_class"], dict(data["policy_kwargs"])
         if issubclass(kind, ActorCriticPolicy):
             options.setdefault("use_sde", bool(self.data.get("use_sde")))
@@ -81,12 +82,12 @@ class SavedModel:
             policy: BasePolicy = kind(
                 data["observation_space"], data["action_space"], lambda _: 0.0, **options
             )
-        policy.load_state_dict(weights["policy"])
+        policy.load_state_dict(weights)
         return policy
 
 
 def find_models(source: Path, normalizer: str | os.PathLike[str] | None) -> list[SavedModel]:
-    """The zip at ``source``, or those in that folder, in order of training. Nothing is unpickled."""
+    """The zip at ``source``, or that folder's, in order of training. Nothing is unpickled."""
     folder = source if source.is_dir() else source.parent
     paths = sorted(source.glob("[!.]*.zip")) if source.is_dir() else [source]
     if not paths:

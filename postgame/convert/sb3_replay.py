@@ -69,7 +69,7 @@ class Agent:
         return taken
 
     def make_env(self, make_env: EnvFactory) -> VecEnv:
-        """The environment, with the usual Atari wrappers and frame stack where the agent has them."""
+        """The environment, with the usual Atari wrappers and frame stack where needed."""
         shape = self.observation_space.shape
         env: Any = Monitor(make_env())
         if (

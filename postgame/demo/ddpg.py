@@ -94,8 +94,11 @@ class DDPG:
             self.critic = Critic(n_features, n_actions, settings)
         self._target_actor, self._target_critic = copy.deepcopy((self.actor, self.critic))
         self._actor_weights = list(self.actor.parameters())
-        self._weights = [*self._actor_weights, *self.critic.parameters()]
-        self._targets = [*self._target_actor.parameters(), *self._target_critic.parameters()]
+        self._weights: list[Tensor] = [*self._actor_weights, *self.critic.parameters()]
+        self._targets: list[Tensor] = [
+            *self._target_actor.parameters(),
+            *self._target_critic.parameters(),
+        ]
         self._optimiser = torch.optim.Adam(self._weights, settings.learning_rate, fused=True)
         # A row is an observation, its action, the n-step return, its discount and where it led.
         self._widths = [n_features, n_actions, 1, 1, n_features]

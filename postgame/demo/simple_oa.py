@@ -117,7 +117,7 @@ class SimpleOA(gymnasium.Env[NDArray[np.float32], NDArray[np.float32]]):
             np.float32,
         )
 
-    def render(self) -> NDArray[np.uint8] | None:  # type: ignore[override]
+    def render(self) -> NDArray[np.uint8] | None:
         """Draw the agent (red) with its path, the gate (green) and where it will be (yellow)."""
         if self.render_mode is None:
             return None

@@ -6,7 +6,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -64,7 +64,8 @@ class Wrapper(nn.Module):
         self.call = lambda *leaves: function(*leaves)
 
     def forward(self, *leaves: Tensor) -> Any:
-        return self.call(*leaves)
+        call: Callable[..., Any] = self.call
+        return call(*leaves)
 
 
 def discover(function: Any) -> Reach:
@@ -170,7 +171,7 @@ class _Walk:
     def _follow_names(self) -> None:
         """Queue the attributes and methods that have been named since the last round."""
         for path, owner, followed in self._owners:
-            found = {}
+            found: dict[str, Any] = {}
             for base in reversed(type(owner).__mro__):
                 if not _from_library(base):
                     found.update(vars(base))

@@ -30,7 +30,7 @@ def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def placements(live: LiveHead, state: Mapping[str, Array]) -> list[dict[str, Tensor]]:
-    """The ways in which ``state`` fits the user's module, which may be a part of what was stored."""
+    """The ways in which ``state`` fits the user's module, which may be part of what was stored."""
     roots = live.reach.roots
     owner = Wrapper(None, roots)
     own = _named_tensors(owner)

@@ -58,7 +58,7 @@ def load_weights(graph: Graph, arrays: Mapping[str, Array]) -> list[Tensor]:
         array = np.asarray(arrays[name])
         if array.shape != spec.shape or array.dtype.kind not in "biuf":
             raise malformed(f"its tensor {name[:80]!r} has shape {array.shape}, not {spec.shape}")
-        weights.append(torch.from_numpy(np.require(array, requirements="CW")).to(spec.dtype))
+        weights.append(torch.from_numpy(np.require(array, requirements=("C", "W"))).to(spec.dtype))
     return weights
 
 
@@ -117,7 +117,8 @@ class Program:
             values[index] = call(values)
             for ref in finished:
                 values[ref] = None
-        result: Tensor = values[self.graph.output]
+        result = values[self.graph.output]
+        assert isinstance(result, Tensor)
         return result
 
 

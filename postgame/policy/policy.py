@@ -149,7 +149,10 @@ class Policy:
         -------
         (state, output), float32
         """
-        arrays = heads.check_inputs(self.signature, self.head, states, actions)
+        return self.evaluate(heads.check_inputs(self.signature, self.head, states, actions))
+
+    def evaluate(self, arrays: Sequence[Array]) -> Array:
+        """The outputs for one checked array for each input."""
         outputs = np.empty((len(arrays[0]), self.n_outputs), np.float32)
         tile_rows = self.tile_rows
         for start in range(0, len(outputs), tile_rows):
@@ -182,7 +185,7 @@ class Policy:
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         """One checked array for each leaf, as `forward` takes them."""
         pairs = zip(arrays, heads.input_spaces(self.signature, self.head), strict=True)
-        cast = (np.require(array, heads.input_dtype(space), "CW") for array, space in pairs)
+        cast = (np.require(array, heads.input_dtype(space), ("C", "W")) for array, space in pairs)
         return [torch.from_numpy(array).to(self.device) for array in cast]
 
     def forward(self, *leaves: Tensor) -> Tensor:

@@ -258,7 +258,7 @@ def _program_of(snapshot: HeadSnapshot, live: LiveHead) -> Callable[..., torch.T
 
 
 def _with_variety(arrays: list[Array], spaces: Sequence[Space]) -> list[Array]:
-    """At least two different rows, without which tracing and probing would miss a batch's effect."""
+    """At least two different rows, or tracing and probing would miss a batch's effect."""
     if any((array != array[:1]).any() for array in arrays):
         return arrays
     varied = []

@@ -167,7 +167,7 @@ class Intake:
         info: Info | None,
         mark: int,
     ) -> bool:
-        """`add` for values that are known to fit the ring. False if this step needs `add` itself."""
+        """`add` for values known to fit the ring. False if this step needs `add` itself."""
         scribe = self.scribe
         step, ring = scribe.n_steps, scribe.ring
         if step >= self._limit or step >= self._checkpointer.due or ring is None:

@@ -55,8 +55,8 @@ def _value(panels: Sequence[Panel], name: str, value: object) -> object:
     """The option of the selector ``name`` that reads as ``value``."""
     options: dict[str, dict[str, object]] = {}
     for panel in panels:
-        columns = {s.name: s.unique(maintain_order=True) for s in panel.choices.iter_columns()}
-        for selector, values in {**columns, **panel.switches}.items():
+        columns = [(s.name, tuple(s.unique(maintain_order=True))) for s in panel.choices]
+        for selector, values in [*columns, *panel.switches.items()]:
             options.setdefault(selector, {}).update({str(option): option for option in values})
     if name not in options:
         raise unknown("selector", name, options)

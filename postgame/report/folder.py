@@ -14,7 +14,7 @@ _REPORT = "report.html"
 
 
 def results_folder(out: str | PathLike[str], marker: str) -> Folder:
-    """The folder at ``out``, unless it holds the results of a command without the table ``marker``."""
+    """The folder at ``out``, unless it holds other results, which lack the table ``marker``."""
     folder = Folder.at(out)
     check_outside_runs(folder)
     taken = folder.exists(_REPORT) or folder.exists("tasks")

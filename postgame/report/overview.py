@@ -90,7 +90,7 @@ def remarks(tables: Tables) -> pl.DataFrame:
         evidence = evidence.filter(~pl.col("measure").str.starts_with(checks.DELETION_LEAD))
         texts = [_evidence(*row) for row in evidence["measure", "value"].rows()]
         parts.append(
-            evidence.select(*_TASK, tone=pl.lit("evidence"), text=pl.Series(texts, dtype=str))
+            evidence.select(*_TASK, tone=pl.lit("evidence"), text=pl.Series(texts, dtype=pl.String))
         )
     return pl.concat(parts, how="vertical_relaxed")
 

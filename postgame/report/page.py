@@ -163,4 +163,4 @@ def _html(page: Page, manifest: Mapping[str, Any], frames: Mapping[str, str]) ->
 def _libraries() -> str:
     """Vega and Vega-Lite, in the versions that draw the exported figures too."""
     snippet = "window.vegaEmbed = vegaEmbed;"
-    return vl_convert.javascript_bundle(snippet, alt.VEGALITE_VERSION.rpartition(".")[0])  # type: ignore[arg-type]
+    return vl_convert.javascript_bundle(snippet, alt.VEGALITE_VERSION.rpartition(".")[0])

@@ -77,7 +77,7 @@ def _replay(run: Run, step: int) -> dict[str, Any] | None:
 
 def _read(step: int, record: Any) -> Agreement:
     kinds = {"head": str, "measure": str, "value": float, "n_states": int, "warning": str | None}
-    whole = isinstance(record, dict) and all(isinstance(record.get(k), v) for k, v in kinds.items())  # type: ignore[arg-type]
+    whole = isinstance(record, dict) and all(isinstance(record.get(k), v) for k, v in kinds.items())
     if not whole or not math.isfinite(record["value"]):
         raise FormatError(f"The stored agreement of the checkpoint at step {step:,} is damaged.")
     return Agreement(step, **{key: record.get(key) for key in kinds})

@@ -55,6 +55,7 @@ def _take_over(
         leftover.unlink()
     state, n_steps = copy.deepcopy(store.commit), store.commit.rows["steps"]
     step = n_steps if step is None else min(step, n_steps)
+    open_episodes: Rows | None
     if step < n_steps:
         open_episodes = _rewind(store, state, step)
         _set_aside(store, state, path)

@@ -1,6 +1,7 @@
 """Heads as people write them. Each maker returns a callable and the shape of its observation."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -34,7 +35,7 @@ def normal(n_rows, shape, seed=0):
 
 def mlp(*sizes, activation=nn.ReLU):
     layers = [nn.Linear(sizes[0], sizes[1])]
-    for n_in, n_out in zip(sizes[1:], sizes[2:], strict=False):
+    for n_in, n_out in itertools.pairwise(sizes[1:]):
         layers += [activation(), nn.Linear(n_in, n_out)]
     return nn.Sequential(*layers)
 

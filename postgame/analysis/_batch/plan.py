@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,11 +70,12 @@ def plan_run(run: Run, location: str, name: str, request: Request) -> Iterator[t
         recipe = method.version, texts[method], env
         key = digest(FORMAT, fingerprint, step, own_head, method.name, *recipe)
         source = run.id, digest(location), fingerprint, whole_run
+        function: str | Callable[..., Any]
         function = method.function if method.reference is None else method.name
-        call = function, request.methods[method], env, request.device
+        settings = request.methods[method]
         yield (
             Entry(name, step, own_head, method.name, key, *source, method.built_in, *recipe),
-            Task(key, location, *identity, step, own_head, *call),
+            Task(key, location, *identity, step, own_head, function, settings, env, request.device),
         )
 
 
@@ -121,7 +122,7 @@ def _steps(method: Method, run: Run, steps: list[int], request: Request) -> list
 def still_valid(
     earlier: Iterable[Entry], planned: Sequence[Entry], runs: Mapping[str, Run]
 ) -> list[Entry]:
-    """The ``earlier`` entries that stay in the tables beside ``planned`` ones. ``runs`` is by name."""
+    """The ``earlier`` entries that stay beside ``planned`` ones. ``runs`` is by name."""
     recipes = {entry.series: entry.recipe for entry in planned}
     replaced = {(entry.series, entry.step) for entry in planned}
     data = {name: fingerprints(run) for name, run in runs.items()}

@@ -1,4 +1,4 @@
-"""The random-weights control of Adebayo et al. (2018): a heatmap must depend on what was learned."""
+"""A control after Adebayo et al. (2018): a heatmap must depend on what was learned."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def shuffled(policy: Policy, seed: int) -> Policy:
 
 
 def control_tables(trained: Explanation, seed: int) -> dict[str, pl.DataFrame]:
-    """The first state's heatmaps under shuffled weights, and their correlation with the real ones."""
+    """The first state's heatmaps under shuffled weights, and how like the real ones they are."""
     if trained.policy.replay is None or not trained.frame_leaves:
         return {}
     policy = shuffled(trained.policy, seed)

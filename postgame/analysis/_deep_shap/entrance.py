@@ -54,7 +54,8 @@ class FirstConvolution(Convolution):
         padded = functional.pad(frames.flatten(0, -4), padding)
         blocks = padded.unflatten(3, (-1, columns.block)).unflatten(2, (-1, rows.block))
         channels_last = blocks.permute(0, 2, 4, 1, 3, 5).flatten(3).contiguous()
-        return channels_last.permute(0, 3, 1, 2).unflatten(0, frames.shape[:-3])
+        folded: Tensor = channels_last.permute(0, 3, 1, 2).unflatten(0, frames.shape[:-3])
+        return folded
 
 
 @dataclass(frozen=True)

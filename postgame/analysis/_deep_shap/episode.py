@@ -45,7 +45,7 @@ def episode_heatmaps(
     n_background: int,
     progress: Callable[[int, int], None],
 ) -> pl.DataFrame:
-    """For each of ``rows``, its first frame and the heatmap of ``output`` or of the action taken."""
+    """For each of ``rows``, its frame and the heatmap of ``output`` or of the action taken."""
     columns = np.full(len(rows), output_columns(policy, output)[0])
     space = run.signature.action_space
     if output is None and space.kind == "discrete" and policy.output_names == run.signature.actions:

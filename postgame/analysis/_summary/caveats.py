@@ -55,8 +55,9 @@ def _off_data(table: pl.DataFrame) -> Iterator[tuple[str, int]]:
     )
     if len(flagged):
         methods = sorted({METHOD_NAMES.get(name, name) for name in flagged["method"]})
+        features = listed(flagged["feature"].unique(maintain_order=True))
         yield (
-            f"Correlated features: varying {listed(flagged['feature'].unique(maintain_order=True))} "
+            f"Correlated features: varying {features} "
             f"alone gives states unlike the recorded ones (up to {flagged['share'][0]:.0%} of "
             f"them). {listed(methods)} can mislead there; ALE stays near the data.",
             flagged["step"][0],

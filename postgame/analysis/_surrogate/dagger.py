@@ -92,7 +92,7 @@ def _emphasis(differences: Array) -> Array:
 
 
 def best_round(attempts: Sequence[Attempt], tolerance: float) -> Attempt:
-    """Of the trees whose return is nearest the agent's, to ``tolerance``, the one that fits best."""
+    """Of the trees whose return is nearest the agent's, to ``tolerance``, the best fit."""
     nearest = min(attempt.distance for attempt in attempts)
     return max((a for a in attempts if a.distance <= nearest + tolerance), key=lambda a: a.skill)
 

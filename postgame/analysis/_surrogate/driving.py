@@ -70,7 +70,7 @@ class Track:
         return rollout(act, self._make_env, seeds, max_steps=limit, keep_states=True)
 
     def practise(self, act: Callable[[Nested], Array], round_: int) -> tuple[Rollout, Array]:
-        """Drive a round's own seeds, keeping the states. Also gives each return less the agent's."""
+        """Drive a round's own seeds, keeping the states, and give each return less the agent's."""
         first = self.seeds.stop + round_ * self._n_practice
         drive = partial(
             rollout,

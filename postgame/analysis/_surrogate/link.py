@@ -36,7 +36,7 @@ class Clip:
         return np.asarray(np.minimum(np.maximum(scores, low), high))
 
     def curvature(self, scores: Array, mean: Array) -> Array:
-        return np.maximum(scores == mean, scores.dtype.type(_MIN_CURVATURE))
+        return np.asarray(np.maximum(scores == mean, scores.dtype.type(_MIN_CURVATURE)))
 
     def loss(self, scores: Array, targets: Array) -> Array:
         """Half the squared error inside the bounds; beyond them it grows by the clipped error."""

@@ -21,7 +21,7 @@ _ENOUGH = 30
 
 _ADVICE: dict[Verdict, str] = {
     "faithful": "Faithful: this tree may be read as the policy, on states like these.",
-    "partly faithful": "Partly faithful: read this tree as a sketch of the policy, not as the policy.",
+    "partly faithful": "Partly faithful: read this tree only as a sketch of the policy.",
     "not faithful": "Not faithful: do not read this tree as the policy.",
 }
 

@@ -213,6 +213,7 @@ def _plain(node: Any, budget: list[int], name: str) -> Any:
         raise InputError(f"{name} expands to over {_MAX_CONFIG_VALUES:,} values.")
     if isinstance(node, yaml.ScalarNode):
         return node.value
+    pairs: list[Any] | None
     if isinstance(node, yaml.MappingNode):
         pairs = [[_plain(part, budget, name) for part in pair] for pair in node.value]
     else:

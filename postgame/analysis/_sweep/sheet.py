@@ -178,7 +178,6 @@ def _rows(lines: Iterator[str], name: str, header: Header) -> Iterator[list[Any]
     """Each row's cells, then its line counted from the header."""
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
     width = max(i for i, column in enumerate(header.names, 1) if column)
-    row: list[Any]
     try:
         for row in reader:
             if len(row) != width or not row[0].strip():
@@ -186,8 +185,7 @@ def _rows(lines: Iterator[str], name: str, header: Header) -> Iterator[list[Any]
                     continue
                 if len(row) < width or "".join(row[len(header.names) :]).strip():
                     raise _ragged(f"{name}, line {header.line + reader.line_num}", row, header)
-            row.append(reader.line_num)
-            yield row
+            yield [*row, reader.line_num]
     except csv.Error as error:
         raise InputError(
             f"{name}, line {header.line + reader.line_num}: {error}. Check its quotation marks."

@@ -176,7 +176,7 @@ def compare_blocks(means: Array, procedure: Procedure) -> Omnibus:
 
 def _informative(means: Array) -> Array:
     """The games in which the levels are not all tied."""
-    return means[np.ptp(means, axis=1) > 0]
+    return np.asarray(means[np.ptp(means, axis=1) > 0])
 
 
 def pair_p_values(omnibus: Omnibus, data: Sequence[Array] | Array, correction: str) -> Array | None:

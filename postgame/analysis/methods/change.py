@@ -46,7 +46,7 @@ def change(
         measured.append([importance.overall for importance in both])
 
     # The weights of the old and the new policy, on the old and on the new states.
-    parts = {
+    parts: dict[str, list[list[float]]] = {
         "change": [[-1, 0], [0, 1]],
         "policy_part": [[-0.5, 0.5], [-0.5, 0.5]],
         "states_part": [[-0.5, -0.5], [0.5, 0.5]],

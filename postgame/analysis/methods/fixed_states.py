@@ -26,7 +26,7 @@ def fixed_states(
     n_states: int = N_STATES,
     seed: int = 0,
 ) -> dict[str, pl.DataFrame]:
-    """Importance on one fixed set of states, so that only the policy differs between checkpoints."""
+    """Importance on one fixed set of states, so that checkpoints differ only in their policy."""
     step = run.checkpoint_at(reference).step
     rows = sample_rows(run.window(step), n_states, seed)
     states, episodes = recorded_features(policy, run, rows), run.episode_ids[rows]

@@ -143,7 +143,7 @@ def _over_time(view: pl.DataFrame, *, explained: bool) -> Chart:
     rewards = theme.source("rewards").mark_area(interpolate="step", color=theme.FAINT, line=outline)
     reward = alt.Y("reward:Q", title="Reward", axis=alt.Axis(tickCount=2))
     rewards = rewards.encode(x=_time(labelled=not explained), y=reward, detail="stretch:N")
-    plots: list[tuple[alt.LayerChart, int | alt.Step]] = [(lines + _cursor(), 120)]
+    plots: list[tuple[Chart, int | alt.Step]] = [(lines + _cursor(), 120)]
     if view["highest"].any():
         strip = _cells("outputs").transform_filter("datum.highest")
         strip = strip.transform_calculate(row="'Highest output'")

@@ -20,6 +20,11 @@ def present(frame: pl.DataFrame, *columns: str) -> list[str]:
     return [column for column in columns if column in frame.columns]
 
 
+def groups(frame: pl.DataFrame, *columns: str) -> list[pl.Expr]:
+    """What to group by: the `present` columns, or without any a constant."""
+    return [pl.col(column) for column in present(frame, *columns)] or [pl.lit(0)]
+
+
 def weights(tables: Tables) -> pl.DataFrame | None:
     """A ``weight`` by which to order features: high if one matters at the end, or ever did."""
     if "importance_curves" in tables:
@@ -29,7 +34,7 @@ def weights(tables: Tables) -> pl.DataFrame | None:
     else:
         return None
     keys = present(rows, "run", "head")
-    plot = [*keys, *present(rows, "method")] or [pl.lit(0)]
+    plot = groups(rows, "run", "head", "method")
     share = (pl.col("importance") / pl.col("importance").max().over(plot)).fill_nan(0).fill_null(0)
     last = pl.col("step") == pl.col("step").max().over(plot) if "step" in rows else pl.lit(True)
     rows = rows.with_columns(share=share, last=last)
@@ -52,7 +57,7 @@ def ranks(frame: pl.DataFrame, weight: pl.DataFrame | None, *, page_size: int) -
         features = features.with_columns(weight=0)
     else:
         features = features.join(weight, [*keys, "feature"], how="left", maintain_order="left")
-    plot = keys or [pl.lit(0)]
+    plot = groups(frame, "run", "head")
     rank = pl.col("weight").fill_null(0).rank("ordinal", descending=True).over(plot).cast(pl.Int32)
     features = features.with_columns(rank=rank).drop("weight")
     return features.with_columns(features=page_name(page_size, pl.len().over(plot)))

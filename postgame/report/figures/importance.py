@@ -158,7 +158,10 @@ def _change(table: pl.DataFrame) -> Panel:
     rows = pl.concat(
         table.select(
             *(*by, "feature", "rank", "previous_step", "basis"),
-            **{"part": pl.lit(label), "value": part, "low": f"{part}_low", "high": f"{part}_high"},
+            part=pl.lit(label),
+            value=part,
+            low=f"{part}_low",
+            high=f"{part}_high",
         )
         for part, label in _PARTS.items()
     )

@@ -11,7 +11,7 @@ from postgame.analysis._result import Result
 from postgame.report import theme
 from postgame.report.figures import dependence
 from postgame.report.figures.dependence import Layout, part, x_axis
-from postgame.report.figures.features import present
+from postgame.report.figures.features import groups
 from postgame.report.panel import METHOD_NAMES, TASK, Panel, Tables
 from postgame.report.theme import Chart
 
@@ -43,7 +43,7 @@ def panel(tables: Tables, table: str, names: Sequence[str] | None = None) -> Pan
         "Each dot is one state: a feature's value, and how far that feature moved the output from "
         "its mean. Vertical spread comes from interactions with other features."
     )
-    task = present(rows, *TASK) or [pl.lit(0)]
+    task = groups(rows, *TASK)
     n_states = pl.col("state").n_unique().over(task)
     if rows.select((n_states > _MOST_STATES).any()).item():
         place = pl.col("state").rank("dense").over(task).cast(pl.Int64)

@@ -163,7 +163,7 @@ def _tree(tables: Tables) -> Panel:
         section=SECTION,
         title="The tree",
         caption="Answer each question and follow that branch to a leaf. Formulas are in the "
-        "features' recorded units, weightiest term first. Bars give each leaf's share of the states.",
+        "features' recorded units, weightiest term first. Bars give each leaf's share of states.",
         chart=tree_diagram.chart(),
         data={"nodes": tree_diagram.rows(tables["surrogate_nodes"], keys)},
         by=(*TASK, "kind"),

@@ -39,8 +39,8 @@ def plot_result(
     panel = charts[kind]
     wanted = {name: value for name, value in {"game": game, "scores": scores}.items() if value}
     for name, value in wanted.items():
-        options = panel.choices[name].unique(maintain_order=True) if name in panel.by else []
-        if value not in list(options):
+        options = list(dict.fromkeys(panel.choices[name])) if name in panel.by else []
+        if value not in options:
             raise unknown(name, value, options)
     return panel.figure(**wanted)
 

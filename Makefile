@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint compatibility benchmarks
+
+demo: .venv/.installed
+	$(BIN)/postgame demo
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+compatibility: .venv/.installed-dev
+	bash .ci/compatibility
+
+benchmarks: .venv/.installed-dev
+	@status=0; for name in explain deep_shap recorder sb3_overhead long_run surrogate schedule \
+		sweep_speed sweep_errors report; do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || status=1; \
+	done; exit $$status
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable '.[dev]'
+	touch $@
