@@ -25,6 +25,7 @@ def table() -> dict[Any, Callable[..., Any]]:
     }
     return foreign | {
         aten.batch_norm.default: _batch_norm,
+        aten._native_batch_norm_legit_no_training.default: _batch_norm_at_rest,
         aten.instance_norm.default: _instance_norm,
         aten.scaled_dot_product_attention.default: _attention,
         aten.max_pool1d.default: _max_pool1d,
@@ -56,6 +57,13 @@ def _batch_norm(
     scale = torch.rsqrt(variance + eps)
     y = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
     return y if bias is None else y + bias.reshape(shape)
+
+
+def _batch_norm_at_rest(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """What export makes of batch norm in evaluation mode. Its last two results are empty."""
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    y = _batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+    return y, x.new_zeros(0), x.new_zeros(0)
 
 
 def _instance_norm(

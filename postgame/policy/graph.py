@@ -95,7 +95,7 @@ class Graph:
         }
 
 
-def make_node(op: str, *args: Any, **named: Any) -> Node:
+def make_node(op: str, /, *args: Any, **named: Any) -> Node:
     """A node of an allowed operator, with its defaults filled in and its placement left out."""
     parameters = operators.lookup(op).parameters
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | named

@@ -96,7 +96,7 @@ def test_from_the_command_line_to_heatmaps(tmp_path):
 
     methods = ["deep-shap", "replay"]
     summary = analysis.analyze([runs[0].location], out=tmp_path / "out", methods=methods)
-    assert not summary.failures
+    assert summary.failures.is_empty()
     tables = analysis.load_results(tmp_path / "out")
     assert tables["evidence"].filter(measure="additivity_gap")["value"].max() < 1e-4
     assert set(tables["replay_td"]["kind"]) == {"trained on", "held out"}

@@ -216,7 +216,7 @@ def test_from_analyze_to_figures(planted, tmp_path):
     summary = analysis.analyze(
         [planted.location, thinned.location], out=tmp_path / "out", methods=["replay"]
     )
-    assert not summary.failures
+    assert summary.failures.is_empty()
     cards = {panel.name: panel for panel in panels(analysis.load_results(tmp_path / "out"))}
     assert len(cards) == 6
     for card in cards.values():

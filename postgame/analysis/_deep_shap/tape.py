@@ -47,7 +47,7 @@ class Tape:
         self.n_inputs += 1
         return Ref(self.n_inputs - 1)
 
-    def add(self, op: str, *args: Any, **named: Any) -> Any:
+    def add(self, op: str, /, *args: Any, **named: Any) -> Any:
         """Append an operator and refer to its value. On constants alone, compute it instead."""
         node = make_node(op, *args, **named)
         if not node.refs:

@@ -1,0 +1,34 @@
+"""Run the ``postgame`` command, in this process or in a new one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from postgame.cli import main
+
+ROOT = Path(__file__).parents[1]
+POSTGAME = [sys.executable, "-m", "postgame"]
+
+
+def succeeds(*arguments):
+    """The command's standard output."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def fails(*arguments):
+    """The command's message. An exception that would print a traceback fails the test."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code != 0, result.output
+    return result.stderr
+
+
+def python(*arguments, **options):
+    """The output of a new interpreter, which must succeed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,156 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from postgame import PostgameError, PostgameWarning, Recorder, open_run
+from tests.builders import record_module
+from tests.policy.networks import ZOO, NoisyLinear, captured, mlp, normal
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_quiet():
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PostgameWarning)
+        yield
+
+
+def live(function, states):
+    with torch.no_grad():
+        return function(torch.tensor(states, dtype=torch.float32)).numpy()
+
+
+@pytest.mark.parametrize("maker", ZOO)
+def test_replay_equals_the_live_head_at_any_batch_size(maker):
+    function, shape = maker()
+    states = normal(77, shape)
+    policy, expected = captured(function, shape, states), live(function, states)
+    for n_rows in (1, 2, 77):
+        np.testing.assert_allclose(policy(states[:n_rows]), expected[:n_rows], atol=1e-5, rtol=1e-5)
+
+
+def test_noisy_layers_keep_the_noise_that_was_acting(tmp_path):
+    layer, states, expected = NoisyLinear(5, 3), normal(4, (5,)), []
+    with Recorder(tmp_path / "run") as recorder:
+        recorder.watch(q_values=layer)
+        for step in range(3):
+            recorder.add(states[step], 0, 0, states[step + 1], False, False)
+            layer.epsilon = torch.randn(3, 5)  # Rebound, not updated in place.
+            recorder.checkpoint()
+            expected.append(live(layer, states))
+    run = open_run(tmp_path / "run")
+    np.testing.assert_allclose(
+        [run.policy(step)(states) for step in (1, 2, 3)], expected, atol=1e-5
+    )
+
+
+def test_a_head_that_scales_in_place_leaves_the_observations_alone(tmp_path):
+    network, states = mlp(5, 2), normal(10, (5,)) * 100
+
+    def head(x):
+        x /= 255
+        return network(x)
+
+    run = open_run(record_module(tmp_path / "run", {"q_values": head}, kept := states.copy()))
+    np.testing.assert_allclose(run.policy()(kept), live(head, states), atol=1e-5)
+    np.testing.assert_array_equal([run.observations[:], kept], [states, states])
+
+
+def test_a_branch_on_the_batch_size_is_not_exported_wrongly():
+    network, states = mlp(5, 2), normal(6, (5,))
+    with pytest.warns(PostgameWarning, match="alone and in a batch"):
+        policy = captured(lambda x: network(x) * (1 if x.shape[0] == 1 else 2), (5,), states)
+    np.testing.assert_allclose(policy(states), live(network, states), atol=1e-5)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(5, 2)
+
+    def forward(self, x):
+        return self.layer(torch.from_numpy(np.tanh(x.numpy())))
+
+
+def test_a_head_without_a_graph_warns_once_and_replays_in_the_users_module(tmp_path):
+    network, states = Branching(), normal(30, (5,))
+    with pytest.warns(PostgameWarning, match="cannot be stored as a graph") as caught:
+        run = open_run(
+            record_module(tmp_path / "run", {"q_values": network}, states, checkpoint_every=10)
+        )
+    assert len(caught) == 1
+    with pytest.raises(PostgameError, match="module="):
+        run.policy()
+    np.testing.assert_allclose(
+        run.policy(module=Branching())(states), live(network, states), atol=1e-5
+    )
+
+
+def recurrent():
+    cell, out = nn.GRUCell(5, 4), nn.Linear(4, 2)
+    return lambda x: out(cell(x))
+
+
+def masked():
+    network = mlp(5, 2)
+    return lambda x, action_mask: network(x).masked_fill(~action_mask, -1e9)
+
+
+def sampling():
+    network = mlp(5, 2)
+    return lambda x: torch.distributions.Normal(network(x), 1).sample()
+
+
+@pytest.mark.parametrize(
+    ("maker", "cause"), [(recurrent, "recurrent"), (masked, "mask"), (sampling, "sampl|random")]
+)
+def test_what_is_no_function_of_the_observation_is_recorded_but_refused(maker, cause, tmp_path):
+    with pytest.warns(PostgameWarning, match=cause):
+        run = open_run(
+            record_module(
+                tmp_path / "run",
+                {"q_values": maker()},
+                normal(9, (5,)),
+                action_space=spaces.Discrete(2),
+            )
+        )
+    assert len(run) == 9
+    with pytest.raises(PostgameError, match=cause):
+        run.policy()
+
+
+def test_heads_probabilities_actions_and_their_errors(tmp_path):
+    actor, value, states = mlp(5, 3), mlp(5, 1), normal(9, (5,))
+    space = spaces.Discrete(3, start=10)
+    path = record_module(
+        tmp_path / "run",
+        {"logits": actor, "value": value},
+        states,
+        actions=np.full(9, 10),
+        action_space=space,
+    )
+    run, logits = open_run(path), live(actor, states)
+    expected = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    np.testing.assert_allclose(run.policy(head="probabilities")(states), expected, atol=1e-6)
+    np.testing.assert_array_equal(run.policy().act(states), 10 + logits.argmax(1))
+    with pytest.raises(PostgameError, match="Did you mean 'value'"):
+        run.policy(head="values")
+    with pytest.raises(PostgameError, match=r"\(n, 5\) was expected"):
+        run.policy()(states[0])
+    with pytest.raises(PostgameError, match="from 0 to 9"):
+        run.policy(10)
+
+
+def test_a_head_of_the_wrong_width_is_refused_at_once(tmp_path):
+    with pytest.raises(PostgameError, match="3"):
+        record_module(
+            tmp_path / "run",
+            {"q_values": mlp(5, 3)},
+            normal(9, (5,)),
+            action_space=spaces.Discrete(2),
+        )
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,80 @@
+import contextlib
+import copy
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from postgame import Policy, PostgameError
+from postgame.policy.watch import WatchedHead
+from tests.commands import ROOT, python
+from tests.fuzzing import mutated
+from tests.policy.networks import dueling, impala, normal, signature_for
+
+
+def stored(maker):
+    torch.manual_seed(0)
+    function, shape = maker()
+    signature = signature_for(shape)
+    return WatchedHead("value", function, signature).snapshot(normal(4, shape)), signature
+
+
+@pytest.fixture(scope="module")
+def honest():
+    return stored(dueling)
+
+
+def load(honest, **changes):
+    return Policy.from_snapshot(replace(honest[0], **changes), honest[1], head="value")
+
+
+def with_node(graph, op, **args):
+    graph = copy.deepcopy(graph)
+    graph["nodes"].append({"op": op, "args": args})
+    return graph
+
+
+@pytest.mark.parametrize("op", ["from_file", "_print", "relu_", "rand", "__class__"])
+def test_an_operator_outside_the_allow_list(op, honest):
+    with pytest.raises(PostgameError, match="not on the allow-list"):
+        load(honest, graph=with_node(honest[0].graph, op))
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "message"),
+    [
+        ("full", {"size": [10**6, 10**6], "fill_value": 1}, "past the limit"),
+        ("repeat", {"self": {"ref": 0}, "repeats": [1, 10**9]}, "past the limit"),
+        ("arange.start_step", {"start": 0, "end": 10**15}, "past the limit"),
+        ("relu", {"self": {"ref": 10**6}}, "before there is one"),
+        ("reshape", {"self": {"ref": 0}, "shape": [7, 7]}, "does not fit"),
+    ],
+)
+def test_sizes_and_shapes_are_refused_before_anything_runs(op, args, message, honest):
+    with pytest.raises(PostgameError, match=message):
+        load(honest, graph=with_node(honest[0].graph, op, **args))
+
+
+def test_changed_weights_do_not_pass_for_the_checkpoint(honest):
+    tensors = {name: values * 1.01 for name, values in honest[0].tensors.items()}
+    with pytest.raises(PostgameError, match="does not reproduce"):
+        load(honest, tensors=tensors)
+
+
+def fuzz(n_turns):
+    rng, n_loaded = random.Random(0), 0
+    for head in map(stored, (dueling, impala)):
+        for _ in range(n_turns):
+            with contextlib.suppress(PostgameError):
+                load(head, graph=mutated(head[0].graph, rng), tolerance=1e30)
+                n_loaded += 1
+    return n_loaded
+
+
+def test_fuzzed_graphs_load_or_are_refused_under_a_cap_on_memory():
+    script = (
+        "import resource; from tests.policy.test_strangers import fuzz\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30)); print(fuzz(400))"
+    )
+    assert 5 < int(python("-c", script, cwd=ROOT)) < 400
