@@ -38,7 +38,13 @@ def train(
     make_env = partial(SimpleOA, control=control)
     recorder = Recorder(
         path,
-        config={"algorithm": "DDPG", **asdict(settings), "control": control, "seed": seed},
+        config={
+            "algorithm": "DDPG",
+            **asdict(settings),
+            "n_steps": n_steps,
+            "control": control,
+            "seed": seed,
+        },
         feature_names=FEATURE_NAMES,
         action_names=["steering"],
         checkpoint_every=every,

@@ -110,6 +110,20 @@ class Program:
             outputs = self._run(*leaves)
         return outputs.reshape(leaves[0].shape[0], -1).to(self.precision or torch.float32)
 
+    def results_of(self, op: str, *leaves: Tensor) -> list[Tensor]:
+        """What each use of the operator ``op`` gives for a batch, with the states as a new axis."""
+        wanted = [i for i, node in self.graph.numbered if node.op == op and i not in self.constants]
+
+        def one_state(*row: Tensor) -> list[Tensor]:
+            values = [*row, *self._start[len(row) :]]
+            for index, call, _ in self._schedule:
+                values[index] = call(values)
+            return [values[index] for index in wanted]
+
+        return (
+            list(torch.vmap(one_state)(*(leaf.unsqueeze(1) for leaf in leaves))) if wanted else []
+        )
+
     def _run(self, *leaves: Tensor) -> Tensor:
         values = self._start.copy()
         values[: len(leaves)] = leaves

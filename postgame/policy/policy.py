@@ -182,6 +182,16 @@ class Policy:
         """The actions that `act` takes for these (state, output) outputs."""
         return heads.decide(np.asarray(outputs), self.signature.action_space, self.head)
 
+    def mean_activations(self, states: Nested, op: str = "relu") -> list[Array]:
+        """For each use of the operator ``op`` in the head, its result's mean over ``states``."""
+        if self.replay is None:
+            raise UnsupportedError(f"The {self.head} head has no graph to look inside.")
+        leaves = self.tensors(heads.check_inputs(self.signature, self.head, states, None))
+        tiles = zip(*(leaf.split(self.tile_rows) for leaf in leaves), strict=True)
+        sums = [[x.sum(0) for x in self.replay.plain.results_of(op, *tile)] for tile in tiles]
+        means = (torch.stack(parts).sum(0) / len(leaves[0]) for parts in zip(*sums, strict=True))
+        return [mean.squeeze(0).cpu().numpy() for mean in means]
+
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         """One checked array for each leaf, as `forward` takes them."""
         pairs = zip(arrays, heads.input_spaces(self.signature, self.head), strict=True)

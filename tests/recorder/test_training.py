@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import ale_py
@@ -79,7 +80,7 @@ def test_watching_the_wrong_network_is_noticed(watches_the_actor, tmp_path):
     states = np.random.default_rng(0).normal(size=(601, 3)).astype(np.float32)
     with Recorder(tmp_path / "run", checkpoint_every=300) as recorder:
         recorder.watch(q_values=actor if watches_the_actor else other)
-        for state, following in zip(states, states[1:], strict=False):
+        for state, following in itertools.pairwise(states):
             recorder.add(state, state.argmax(), 0, following, False, False)
     found = agreement(open_run(tmp_path / "run"), 300)
     assert (found.value, found.warning is None) == (watches_the_actor, watches_the_actor)

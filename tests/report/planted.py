@@ -77,12 +77,23 @@ def spread(policy, states, step):
 
 def analyse(folder):
     runs = [record(folder / f"{name}.zarr", seed) for seed, name in enumerate(RUNS)]
-    methods = ["pdp", "ale", "shap", "fixed-states", "change", "moments", "pdp-pair", "blinding"]
+    methods = [
+        "pdp",
+        "ale",
+        "shap",
+        "fixed-states",
+        "change",
+        "moments",
+        "pdp-pair",
+        "blinding",
+        "surrogate",
+    ]
     settings = {
         "shap": {"n_states": 40},
         "fixed-states": {"n_states": 100},
         "change": {"n_states": 200},
         "blinding": {"n_episodes": 5},
+        "surrogate": {"max_leaves": 2, "depths": [2], "n_rounds": 0, "n_episodes": 5},
     }
     out = folder / "results"
     analysis.analyze(runs, out=out, methods=[*methods, spread], settings=settings, env="Planted-v0")

@@ -67,7 +67,14 @@ def kill_once(path, seed):
     assert len(run) >= committed.value
     assert not run.finished
     if len(run):
-        names = "observations actions rewards next_observations terminated truncated".split()
+        names = [
+            "observations",
+            "actions",
+            "rewards",
+            "next_observations",
+            "terminated",
+            "truncated",
+        ]
         for name, expected in zip(names, transitions(np.arange(len(run))), strict=True):
             np.testing.assert_array_equal(getattr(run, name)[:], expected)
         assert (run.scalars["value"] == run.scalars["step"] - 1).all()
@@ -75,7 +82,7 @@ def kill_once(path, seed):
 
 
 def kill_often(n_kills):
-    """Every other writer resumes the run of the one before. Returns the runs' lengths."""
+    """Every other writer resumes the one before. Returns the runs' lengths."""
     lengths = []
     for first in range(0, n_kills, 2):
         with tempfile.TemporaryDirectory() as folder:

@@ -55,15 +55,18 @@ def test_a_vector_environment_is_refused():
 
 
 def test_dagger_teaches_what_the_recorded_states_leave_out():
-    nearby = 0.2 * normal_states(500, 1)
+    def slow(states):
+        return np.clip(-0.5 * states, -0.25, 0.25)
+
+    nearby = 0.1 * normal_states(500, 1)
     options = {"env": Line, "max_leaves": 3, "n_episodes": 40}
-    plain = analysis.surrogate(home, nearby, n_rounds=0, **options)
+    plain = analysis.surrogate(slow, nearby, n_rounds=0, **options)
     assert plain.fidelity == pytest.approx(1)
     assert plain.verdict == "not faithful"
     assert "It drives better than the agent" in plain.explanation
-    refined = analysis.surrogate(home, nearby, n_rounds=2, **options)
-    far = np.array([[-2.5], [0.5], [2.5]])
-    np.testing.assert_allclose(refined.predict(far), home(far), atol=0.01)
+    refined = analysis.surrogate(slow, nearby, n_rounds=2, **options)
+    far = np.array([[-2.5], [0.3], [2.5]])
+    np.testing.assert_allclose(refined.predict(far), slow(far), atol=0.01)
     assert refined.verdict == "faithful"
 
 

@@ -182,6 +182,7 @@ def test_analyze_fits_the_checkpoints_actions_and_builds_no_environment(tmp_path
     np.testing.assert_allclose(shown["agent"], states[rows] @ [2, 0, -1, 0] + 0.5, atol=1e-5)
 
     size, scores, tree, _ = figures.panels(tables)
-    assert size.notes["tone"].to_list() == ["good", "warning"]
+    assert size.notes["tone"].to_list()[0] == "good"
+    assert 0.8 < tables["surrogate"].filter(kind="cart", role="chosen")["fidelity"].item() < 0.99
     assert scores.table["Model"].to_list().count("Constant action") == 1
     assert set(tree.listing["filename"]) == {"rules.txt", "tree.json", "tree.py"}

@@ -180,7 +180,7 @@ def test_linear_choices_need_one_leaf(space, n_scores):
 def test_the_budgets_of_leaves_and_terms_hold():
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
-    result = analysis.surrogate(network, 3 * normal_states(1000, 6), max_leaves=3, max_terms=2)
+    result = analysis.surrogate(network, 3 * normal_states(8000, 6), max_leaves=3, max_terms=2)
     root = json.loads(result.to_json())["root"]
     assert result.table["n_leaves"].max() == 3
     assert len(root["weights"]) <= 2

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 import postgame
@@ -59,7 +57,8 @@ def test_no_observation_is_read(tmp_path):
     arrays = [path for path in tmp_path.rglob("*observations*") if path.is_dir()]
     assert len(arrays) >= 4
     for path in arrays:
-        shutil.rmtree(path / "c", ignore_errors=True)
+        for chunk in path.glob("c.*"):
+            chunk.unlink()
     with pytest.raises(postgame.PostgameError):
         postgame.open_run(tmp_path / "10-0.zarr").observations[:]
     assert sweep(tmp_path).to_dict() == before

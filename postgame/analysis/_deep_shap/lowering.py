@@ -212,6 +212,20 @@ def _both_true_or_false(tape: Tape, a: Value, b: Value) -> bool:
     return all(isinstance(x, Ref) and tape.example(x).dtype == torch.bool for x in (a, b))
 
 
+def _slice_scatter(
+    tape: Tape, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
+    """Spell out an open end, which overflows when the operator is mapped over states."""
+    start, end, _ = slice(start, end).indices(tape.example(x).shape[dim])
+    return tape.add("slice_scatter", x, source, dim, start, end, step)
+
+
+def _copy(tape: Tape, target: Value, source: Value) -> Value:
+    """Autograd has no transpose for it, but it only broadcasts and casts."""
+    example = tape.example(target)
+    return tape.add("expand", _cast(tape, source, example.dtype), list(example.shape))
+
+
 def _convolution(tape: Tape, x: Value, weight: Value, *options: Any) -> Value:
     """Keep channels last, where oneDNN is fastest and no layer has to reorder."""
     if isinstance(weight, Tensor) and weight.ndim == 4:
@@ -242,6 +256,8 @@ _REWRITES: dict[str, Callable[..., Value]] = {
     "bitwise_and.Tensor": _conjunction,
     "logical_or": _disjunction,
     "bitwise_or.Tensor": _disjunction,
+    "copy": _copy,
+    "slice_scatter": _slice_scatter,
     "convolution": _convolution,
 }
 """Each takes the operator's arguments in order, and returns None to leave it as it is."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,7 +52,12 @@ class Grower:
 
     def improve(self, root: Node, sample: Sample, n_leaves: int) -> Node:
         """Grow towards ``n_leaves``, refine, and drop the splits that no longer pay."""
-        return self.prune(self.refine(self.grow(root, sample, n_leaves), sample), sample)
+        tree = self.prune(self.refine(self.grow(root, sample, n_leaves), sample), sample)
+        if self.oblique and len(tree.leaves) <= len(root.leaves) < n_leaves:
+            # A split on many features can lose all its gain when it is thinned to a few.
+            upright = replace(self, oblique=False).improve(root, sample, n_leaves)
+            return min(tree, upright, key=lambda one: one.errors(sample).sum())
+        return tree
 
     def grow(self, root: Node, sample: Sample, n_leaves: int) -> Node:
         """Split the leaf that gains most, until there are ``n_leaves`` or no split pays."""

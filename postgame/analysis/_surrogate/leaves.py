@@ -77,7 +77,7 @@ def thin_leaf(sample: Sample, coefficients: Array, max_terms: int) -> Array:
         error = errors[group].sum()
         slack = _RELATIVE_SLACK * error + _ABSOLUTE_SLACK * sample.weights.sum()
         # The Bayesian information criterion: a term that fits only noise gains less than this.
-        noise = error / len(sample) * np.log(len(sample))
+        noise = max(error / len(sample) * np.log(len(sample)), link.least_gain)
         _eliminate(thinned[group], np.linalg.inv(hessians[group]), max_terms, slack, noise)
     return fit_leaf(sample, thinned, n_steps=12, sparse=True)
 

@@ -24,6 +24,7 @@ class Clip:
     low: Array
     high: Array
     ridge = 1e-10
+    least_gain = 0.0
 
     @property
     def groups(self) -> tuple[slice, ...]:
@@ -51,6 +52,8 @@ class Softmax:
 
     groups: tuple[slice, ...]
     ridge = 2e-6
+    least_gain = 0.5
+    """What a term must save. One that only tilts a boundary between two rows saves less."""
 
     def mean(self, scores: Array) -> Array:
         mean = np.empty_like(scores)

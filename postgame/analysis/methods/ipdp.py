@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from postgame.analysis._method import method
-from postgame.errors import UnsupportedError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -33,7 +32,7 @@ def ipdp(
     from postgame.analysis._tidy import evidence
 
     if step <= run.checkpoint_steps[0]:
-        raise UnsupportedError("iPDP looks back, and no checkpoint acted before this one.")
+        return {}  # It looks back, and no checkpoint acted before the first.
     result = replay(
         run,
         steps=[step],

@@ -1,0 +1,173 @@
+"""Planted runs: the findings must name what was planted, and nothing else."""
+
+import gymnasium as gym
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from postgame import Recorder, analysis, open_run
+from tests.commands import fails, succeeds
+
+FEATURES = ["speed", "angle", "height", "colour"]
+N_STEPS, EVERY, LENGTH = 4000, 1000, 20
+METHODS = ["ale", "shap", "fixed-states", "change"]
+SETTINGS = {"shap": {"n_states": 100}, "fixed-states": {"bases": ["shap"]}}
+
+
+def plant(path, weights, *, change=lambda x, step: x, reward=lambda step: 0, seed=0):
+    """Q-values of ±weights·x on autocorrelated episodes. ``weights`` is a function of the step."""
+    rng, layer = (
+        np.random.default_rng(seed),
+        torch.nn.Linear(4, 2, bias=False).requires_grad_(False),
+    )
+    options = {
+        "feature_names": FEATURES,
+        "action_names": ["left", "right"],
+        "config": {"seed": seed},
+    }
+    with Recorder(path, checkpoint_every=EVERY, **options) as recorder:
+        recorder.watch(q_values=layer)
+        for step in range(0, N_STEPS, LENGTH):
+            own = np.array(weights(step), np.float32)
+            layer.weight[:] = torch.tensor(np.stack([-own, own]))
+            noise = 0.6 * rng.normal(size=4) + 0.8 * rng.normal(size=(LENGTH + 1, 4))
+            x = change(noise, step).astype(np.float32)
+            rewards, ends = reward(step) + rng.normal(size=LENGTH), np.arange(LENGTH) == LENGTH - 1
+            recorder.add_batch(x[:-1], (x[:-1] @ own > 0) * 1, rewards, x[1:], ends, ends & False)
+    return path
+
+
+def analysed(tmp_path, weights, **options):
+    path = plant(tmp_path / "run.zarr", weights, **options)
+    summary = analysis.analyze(path, out=tmp_path / "out", methods=METHODS, settings=SETTINGS)
+    assert summary.failures.is_empty()
+    return summary.findings, analysis.load_results(tmp_path / "out")
+
+
+def named(findings, kind):
+    return findings.filter(kind=kind)["feature", "step"].rows()
+
+
+def switching(step):
+    return [1, 0, 0.3, 0] if step < 2000 else [0, 1, 0.3, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nothing_changes_and_one_feature_is_unused(seed, tmp_path):
+    findings, _ = analysed(tmp_path, lambda step: [1, 0.9, 0.3, 0], seed=seed)
+    assert findings["kind"].to_list() == ["relies", "ignores", "stable"]
+    assert named(findings, "ignores") == [("colour", N_STEPS)]
+
+
+def test_a_switch_of_features_is_the_policys_doing_and_explains_the_collapse(tmp_path):
+    findings, tables = analysed(tmp_path, switching, reward=lambda step: step < 2000)
+    assert named(findings, "takeover") == [("angle", 2000)]
+    assert not {"drift", "stable"} & set(findings["kind"])
+    [collapse] = findings.filter(kind="collapse")["text"]
+    assert "between steps 2,000 and 2,200" in collapse
+    assert "angle gained the most importance" in collapse
+    row = tables["change"].filter(step=2000, feature="angle").row(0, named=True)
+    assert row["policy_part"] + row["states_part"] == pytest.approx(row["change"])
+    assert row["policy_part"] > 5 * abs(row["states_part"])
+
+
+def test_drifting_states_are_not_put_down_to_the_policy(tmp_path):
+    def widen(x, step):
+        return x * [1, 1, 1 + 7 * (step >= 2000), 1]
+
+    findings, tables = analysed(tmp_path, lambda step: [1, 0.9, 0.3, 0], change=widen)
+    assert named(findings, "drift") == [("height", 3000)]
+    assert not named(findings, "takeover")
+    assert tables["change"]["policy_part"].abs().max() < 1e-9
+
+
+def test_a_feature_that_leaks_the_answer(tmp_path):
+    def leak(x, step):
+        x[:, 3] = np.sign(x[:, 0] + x[:, 1])
+        return x
+
+    findings, _ = analysed(tmp_path, lambda step: [0.05, 0.05, 0, 3], change=leak)
+    assert named(findings, "leak") == [("colour", N_STEPS)]
+
+
+def test_checks_flag_correlated_features_and_pass_a_true_order(tmp_path):
+    def tie(x, step):
+        x[:, 1] = x[:, 0] + 0.05 * x[:, 1]
+        return x
+
+    findings, tables = analysed(tmp_path, lambda step: [1, 0.2, 0.1, 0], change=tie)
+    flagged = tables["off_data"].filter("flagged", step=N_STEPS)
+    assert set(flagged["feature", "partner"].rows()) == {("speed", "angle"), ("angle", "speed")}
+    assert "Correlated features" in " ".join(findings["text"])
+    assert tables["evidence"].filter(measure="deletion_lead_low")["value"].min() > 0
+    assert tables["method_agreement"]["overlap"].min() > 0.9
+
+
+@pytest.mark.parametrize(("other", "concordance"), [([4, 3, 2, 1], 1), ([1, 2, 3, 4], 0)])
+def test_seeds_are_shown_together(other, concordance, tmp_path):
+    plant(tmp_path / "runs/a.zarr", lambda step: [4, 3, 2, 1])
+    plant(tmp_path / "runs/b.zarr", lambda step: other, seed=1)
+    analysis.analyze(tmp_path / "runs", out=tmp_path / "out", methods=["ale"], checkpoints="last")
+    tables = analysis.load_results(tmp_path / "out")
+    assert tables["seed_agreement"]["concordance"].item() == pytest.approx(concordance)
+    own = tables["overall_importance"].filter(feature="speed")["importance"]
+    assert tables["seed_importance"].filter(feature="speed")["low", "high"].row(0) == (
+        own.min(),
+        own.max(),
+    )
+
+
+class Signs(gym.Env):
+    """Pays for following the sign of the second feature, for ten steps."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.x = 0, self.np_random.standard_normal(4, np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        reward = float(action == (self.x[1] > 0))
+        self.t, self.x = self.t + 1, self.np_random.standard_normal(4, np.float32)
+        return self.x, reward, self.t == 10, False, {}
+
+
+def test_blinding_costs_return_only_for_the_feature_that_is_needed(tmp_path):
+    gym.register("Signs-v0", Signs)
+    path = plant(tmp_path / "run.zarr", lambda step: [0, 1, 0, 0])
+    analysis.analyze(path, out=tmp_path / "out", methods=["blinding"], env="Signs-v0")
+    table = analysis.load_results(tmp_path / "out")["blinding"]
+    assert table["feature", "baseline"].row(0) == ("angle", 10)
+    assert table["low"][0] < 5 < table["high"][0]
+    assert table["return_lost"].to_list()[1:] == [0, 0, 0]
+    assert "--env" in fails("analyze", path, "-m", "blinding", "--out", tmp_path / "out")
+
+
+def test_key_moments_are_the_largest_gaps_and_lead_to_their_explanation(tmp_path):
+    path = plant(tmp_path / "run.zarr", lambda step: [0, 1, 0, 0])
+    analysis.analyze(path, out=tmp_path / "out", methods=["moments"])
+    tables = analysis.load_results(tmp_path / "out")
+    angles = np.abs(open_run(path).states()[:, 1])
+    top = tables["moments"].filter(kind="q_gap").row(0, named=True)
+    assert (top["state"], top["value"]) == (3000 + angles.argmax(), pytest.approx(2 * angles.max()))
+    assert set(tables["moments"]["state"]) <= set(tables["episode_shap"]["state"])
+    assert "before_failure" in tables["moments"]["kind"]
+
+
+def test_a_diff_says_how_often_which_features_and_where(tmp_path):
+    path = plant(tmp_path / "run.zarr", lambda step: [1, 0, 0, 0] if step < 2000 else [1, 1, 0, 0])
+    result = analysis.diff((path, 1000), f"{path}@last")
+    share = result.summary.filter(measure="disagreement").row(0, named=True)
+    assert share["low"] < 0.25 < share["high"]  # The two boundaries are 45° apart.
+    assert result.importance.filter(pl.col("low") > 0.01)["feature"].to_list() == ["angle"]
+    assert "angle" in result.rules["rule"][0]
+    assert result.rules["precision"][0] > 0.5
+    assert all(x[0] * (x[0] + x[1]) < 0 for x in result.states["observation"])
+    assert len(result.plot().to_dict()["datasets"]["importance"]) == 4
+    said = succeeds("diff", f"{path}@2k", f"{path}@3000", "--out", tmp_path / "out")
+    assert "act differently in 0.0% of states" in said
+    assert "No feature's importance changed notably." in said
+    assert "1000" in fails("diff", f"{path}@1234", f"{path}@last")

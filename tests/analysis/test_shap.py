@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import shap
+
+from postgame import analysis
+from tests.policy.networks import normal
+
+
+def interacting(x):
+    x = np.asarray(x, float)
+    return np.column_stack(
+        [x[:, 0] * x[:, 1] * x[:, 2], np.maximum(x[:, 1], x[:, 3]), x[:, 0] ** 2]
+    )
+
+
+@pytest.mark.parametrize("own_background", [False, True])
+def test_exact_values_equal_shaps(own_background):
+    states = normal(7, (5,)) + 1
+    background = states if own_background else normal(11, (5,), seed=1)
+    ours = analysis.shap(interacting, states, background)
+    theirs = shap.explainers.Exact(interacting, background.astype(float))(states.astype(float))
+    assert ours.exact
+    assert ours.values.shape == (7, 5, 3)
+    assert not ours.values[:, 4].any()
+    np.testing.assert_allclose(ours.values, theirs.values, atol=1e-5)
+    explanation = ours.to_explanation()
+    assert isinstance(explanation, shap.Explanation)
+    np.testing.assert_allclose(explanation.base_values, theirs.base_values, atol=1e-5)
+    np.testing.assert_allclose(
+        ours.importance["importance"], np.abs(theirs.values).mean(0).T.ravel(), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("n_features", [17, 300])
+def test_no_feature_of_a_wide_observation_is_dropped(n_features):
+    weights = np.arange(1, n_features + 1)
+    result = analysis.shap(
+        lambda x: x @ weights, np.ones((2, n_features)), np.zeros((3, n_features))
+    )
+    assert not result.exact
+    np.testing.assert_allclose(result.values[..., 0], [weights] * 2, rtol=1e-6)
+
+
+def test_sampled_values_add_up_repeat_and_lie_within_their_errors():
+    arguments = interacting, normal(5, (6,)) + 1, normal(20, (6,), 1)
+    before = np.random.get_state()[1].copy()  # noqa: NPY002
+    exact, sampled, again = (analysis.shap(*arguments, exact=e) for e in (True, False, False))
+    np.testing.assert_array_equal(np.random.get_state()[1], before)  # noqa: NPY002
+    np.testing.assert_array_equal(sampled.values, again.values)
+    assert sampled.additivity_gap < 1e-5
+    assert sampled.errors.max() > 0
+    assert (np.abs(sampled.values - exact.values) <= 4 * sampled.errors + 1e-5).all()
