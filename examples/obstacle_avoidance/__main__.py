@@ -12,6 +12,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+import polars as pl
+
 import postgame
 from examples.capacity_sweep.__main__ import count
 from examples.capacity_sweep.driver import Job, pending, work_through
@@ -43,6 +45,31 @@ def timed_training(path: Path, *, times: Path, **options: object) -> None:
     (times / f"{path.stem}.json").write_text(json.dumps(time.perf_counter() - start))
 
 
+def explain(runs: list[Path], results: Path, options: argparse.Namespace) -> tables.Tables:
+    """All tables. CART is fitted apart, as published: on the recorded states, without DAgger."""
+    env = ENV_ID if options.control == "set" else f"{figures.__name__}:{figures.VARIANT_ID}"
+    cart = results.with_name("results-cart")
+    for out, methods, surrogate in (
+        (results, METHODS, {"kind": "linear"}),
+        (cart, ["surrogate"], {"kind": "cart", "n_rounds": 0}),
+    ):
+        settings = {"surrogate": surrogate | {"n_episodes": options.episodes}}
+        summary = analysis.analyze(
+            runs,
+            out=out,
+            methods=methods,
+            settings=settings,
+            exact=True,
+            env=env,
+            jobs=options.jobs,
+        )
+        if len(summary.failures):
+            raise postgame.PostgameError(summary.failures["message"][0])
+    main, extra = map(analysis.load_results, (results, cart))
+    trees = (name for name in main if name.startswith("surrogate"))
+    return {**main} | {n: pl.concat([main[n], extra[n]], how="diagonal_relaxed") for n in trees}
+
+
 def study(options: argparse.Namespace) -> None:
     runs, results, times = (options.out / name for name in ("runs", "results", "training-times"))
     times.mkdir(parents=True, exist_ok=True)
@@ -62,21 +89,11 @@ def study(options: argparse.Namespace) -> None:
     ]
     for name in work_through(pending(jobs, runs), runs, n_processes=options.jobs):
         print(f"Trained {name}.", flush=True)
-    summary = analysis.analyze(
-        [runs / f"{job.name}.zarr" for job in jobs],
-        out=results,
-        methods=METHODS,
-        settings={"surrogate": {"n_episodes": options.episodes}},
-        exact=True,
-        env=ENV_ID if options.control == "set" else f"{__package__}.figures:{figures.VARIANT_ID}",
-        jobs=options.jobs,
-    )
-    if len(summary.failures):
-        raise postgame.PostgameError(summary.failures["message"][0])
+    found = explain([runs / f"{job.name}.zarr" for job in jobs], results, options)
     seconds = {job.name: json.loads((times / f"{job.name}.json").read_text()) for job in jobs}
-    text = tables.markdown(analysis.load_results(results), seconds)
+    text = tables.markdown(found, seconds)
     (options.out / "tables.md").write_text(text, encoding="utf-8")
-    figures.write_all(results, runs / "seed0.zarr", options.out / "figures")
+    figures.write_all(results, found, runs / "seed0.zarr", options.out / "figures")
     print(f"{text}\nFigures: {options.out / 'figures'}\nReport: {write_report(results)}")
 
 

@@ -12,7 +12,7 @@ import polars as pl
 from PIL import Image
 
 import postgame
-from postgame import analysis
+from examples.obstacle_avoidance.tables import Tables
 from postgame.demo.simple_oa import SimpleOA
 from postgame.report import write_figures
 
@@ -31,10 +31,10 @@ FROM_THE_REPORT = {
 }
 
 
-def write_all(results: Path, location: Path, folder: Path) -> None:
+def write_all(results: Path, tables: Tables, location: Path, folder: Path) -> None:
     """The figures of the run at ``location``, and the runtimes of all runs."""
     folder.mkdir(exist_ok=True)
-    run, tables = postgame.open_run(location), analysis.load_results(results)
+    run = postgame.open_run(location)
     with tempfile.TemporaryDirectory() as scratch:
         write_figures(results, runs=[run.name], select={"values": "smoothed"}, out=scratch)
         for name, source in FROM_THE_REPORT.items():

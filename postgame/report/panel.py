@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import altair as alt
 import polars as pl
 import polars.selectors as cs
 from PIL import Image
@@ -119,7 +120,10 @@ class Panel:
         chart = fill(self.chart, **{name: matching(v, filters) for name, v in self.data.items()})
         if self.switches:
             own = chart["params"] if isinstance(chart["params"], list) else []
-            chart["params"] = [*own, *({"name": k, "value": chosen[k]} for k in self.switches)]
+            chart["params"] = [
+                *own,
+                *(alt.VariableParameter(name=k, value=chosen[k]) for k in self.switches),
+            ]
         return chart
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import polars as pl
 import pytest
@@ -34,7 +36,9 @@ def tangled(x):
 @pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
 def test_pdp_ice_and_pairs_equal_scikit_learns():
     states = lopsided(300)
-    model = MLPRegressor((16,), max_iter=30, random_state=0).fit(states, tangled(states))
+    model = MLPRegressor(hidden_layer_sizes=(16,), max_iter=30, random_state=0).fit(
+        states, tangled(states)
+    )
     ours = analysis.pdp(model.predict, states, grid_size=7, n_ice=300)
     options = {"percentiles": (0, 1), "grid_resolution": 7, "method": "brute"}
     for j in range(3):
@@ -60,7 +64,7 @@ def test_ale_equals_a_naive_loop():
     states = lopsided(205)
     edges, effect = curve(analysis.ale(tangled, states, min_points=20), output=1)
     x, steps, counts = states[:, 0], [0], []
-    for low, high in zip(edges[:-1], edges[1:], strict=True):
+    for low, high in itertools.pairwise(edges):
         inside = states[((x > low) | (low == edges[0])) & (x <= high)]
         ends = [
             tangled(np.column_stack([inside[:, 0] * 0 + e, inside[:, 1:]])) for e in (low, high)
@@ -208,4 +212,4 @@ def test_results_draw_themselves(name):
     extra = ([0, 1],) if name == "pdp_pair" else ()
     result = getattr(analysis, name)(mlp(3, 4, 2), lopsided(40), *extra)
     assert max(map(len, result.plot().to_dict()["datasets"].values())) >= 30
-    assert any(kind.startswith("image/") for kind in result._repr_mimebundle_())
+    assert "image/png" in result._repr_mimebundle_()[0]

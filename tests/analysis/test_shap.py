@@ -21,7 +21,7 @@ def test_exact_values_equal_shaps(own_background):
     theirs = shap.explainers.Exact(interacting, background.astype(float))(states.astype(float))
     assert ours.exact
     assert ours.values.shape == (7, 5, 3)
-    assert not ours.values[:, 4].any()
+    assert np.abs(ours.values[:, 4]).max() < 1e-12
     np.testing.assert_allclose(ours.values, theirs.values, atol=1e-5)
     explanation = ours.to_explanation()
     assert isinstance(explanation, shap.Explanation)

@@ -37,7 +37,7 @@ def test_help_and_info_load_no_torch(tmp_path):
 )
 def test_a_path_that_is_no_run_gets_one_message(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    message = fails(command, "nothing.zarr")
+    message = fails(command, "nothing.zarr", *(["--factor", "seed"] if command == "sweep" else []))
     assert "nothing.zarr" in message
     assert not list(tmp_path.iterdir())
 

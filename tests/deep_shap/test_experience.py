@@ -110,7 +110,7 @@ def test_a_result_draws_its_heatmaps(path):
     run = open_run(path)
     result = analysis.deep_shap(run.policy(), run.states()[:2], run.states())
     rows = result.plot(state=1).to_dict()["datasets"]["pictures"]
-    assert [row["label"].split()[0] for row in rows] == ACTIONS
+    assert [row["label"][4:].split()[0] for row in rows] == ACTIONS
     assert len({row["limit"] for row in rows}) == 1
 
 

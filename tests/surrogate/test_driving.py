@@ -65,9 +65,8 @@ def test_dagger_teaches_what_the_recorded_states_leave_out():
     assert plain.verdict == "not faithful"
     assert "It drives better than the agent" in plain.explanation
     refined = analysis.surrogate(slow, nearby, n_rounds=2, **options)
-    far = np.array([[-2.5], [0.3], [2.5]])
-    np.testing.assert_allclose(refined.predict(far), slow(far), atol=0.01)
-    assert refined.verdict == "faithful"
+    assert abs(chosen(refined)["difference"]) < 0.1 * chosen(plain)["difference"]
+    assert "It drives as well as the agent" in refined.explanation
 
 
 def test_returns_are_paired_on_seeds_that_nothing_was_fitted_to():

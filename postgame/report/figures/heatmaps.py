@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,7 +80,7 @@ def _of_state(frame: pl.DataFrame, maps: pl.DataFrame) -> Iterator[dict[str, Any
             mark = " ★" if place == best and "advantage" in maps.columns else ""
             yield {
                 "showing": view,
-                "label": f"{output}{mark}\n{value:.4g}",
+                "label": f"{place:04}{output}{mark}\n{value:.4g}",
                 "place": place,
                 "frame": backdrop,
                 "heatmap": image_url(overlay(values[place], limit)),
@@ -96,21 +97,23 @@ def chart(rows: pl.DataFrame, dataset: str = "pictures", title: str = "") -> Cha
     height = round(width * min(2, rows["aspect"].to_numpy().max()))
     base = alt.Chart().encode(x=alt.value(width / 2), y=alt.value(height / 2))
     image = base.mark_image(width=width, height=height, smooth=False, aria=False)
-    scale = alt.Scale(range=list(theme.DIVERGING), domainMid=0, interpolate="rgb", nice=False)
+    shown = f"data({json.dumps(dataset)})"
+    limit = f"(length({shown}) ? {shown}[0].limit : 1)"
+    domain = [alt.ExprRef(f"{sign} * {limit}") for sign in (-1, 0, 1)]
+    scale = alt.Scale(domain=domain, range=list(theme.DIVERGING), interpolate="rgb")
     legend = alt.Legend(title="Deep SHAP", format=".2~g", gradientLength=min(height, 140))
-    ends = base.transform_calculate(end="[-datum.limit, datum.limit]").transform_flatten(["end"])
-    key = ends.mark_point(size=0, aria=False).encode(
-        color=alt.Color("end:Q", scale=scale, legend=legend)
-    )
-    cell = alt.layer(image.encode(url="frame:N"), image.encode(url="heatmap:N"), key)
+    colour = alt.Color("limit:Q", scale=scale, legend=legend)
+    key = base.mark_point(size=0, aria=False).encode(color=colour)
+    layers = image.encode(url="frame:N"), image.encode(url="heatmap:N"), key
+    cell = alt.layer(*layers, data=alt.NamedData(name=dataset))
+    # Vega-Lite sorts the facets of layers by their labels alone, so each starts with its place.
     header = alt.Header(
-        labelExpr="split(datum.value, '\\n')", labelLimit=width, labelPadding=18, labelFontSize=11
+        labelExpr="split(slice(datum.value, 4), '\\n')",
+        labelLimit=width,
+        labelPadding=18,
+        labelFontSize=11,
     )
-    facet = alt.Facet(
-        "label:N", title=None, header=header, sort=alt.EncodingSortField("place", op="min")
-    )
+    facet = alt.Facet("label:N", title=None, header=header)
     cells = cell.properties(width=width, height=height)
-    grid: Chart = cells.facet(
-        facet, data=alt.NamedData(name=dataset), columns=n_columns, spacing=_GAP
-    )
+    grid: Chart = cells.facet(facet, columns=n_columns, spacing=_GAP)
     return grid.properties(title=title) if title else grid
