@@ -24,7 +24,7 @@ def main(folder):
     seconds, answers = race(contenders, repeats=1)
     tree = answers["linear"]
     fit = (
-        f"{seconds['linear']:.1f} s for {tree.table['n_leaves'].max()} leaves, R² {tree.fidelity:.2f}"
+        f"{seconds['linear']:.1f} s, {tree.table['n_leaves'].max()} leaves, R² {tree.fidelity:.2f}"
         f" (CART: {seconds['cart']:.1f} s, R² {answers['cart']:.2f})"
     )
     stream = f"{seconds['ipdp']:.1f} s, evaluating {answers['ipdp'].n_evaluated:,} steps"
