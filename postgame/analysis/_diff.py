@@ -17,7 +17,7 @@ from postgame.analysis._diff_rules import disagreement_rules
 from postgame.analysis._engine import Engine
 from postgame.analysis._features import Features, has_tabular_states
 from postgame.analysis._jackknife import Groups
-from postgame.analysis._recorded import sample_rows, some_of
+from postgame.analysis._recorded import explained_steps, sample_rows, some_of
 from postgame.analysis._result import Result
 from postgame.analysis._shap import affordable_background, shapley
 from postgame.analysis._summary.history import listed
@@ -194,7 +194,7 @@ def _check_comparable(a: Run, b: Run) -> None:
 def _pooled(sides: tuple[tuple[Run, int], ...], n_each: int, seed: int) -> _Pool:
     runs = [run for run, _ in sides]
     space = runs[0].signature.observation_space
-    windows = [run.window(step) for run, step in sides]
+    windows = [explained_steps(run, step) for run, step in sides]
     if not all(windows):
         raise InputError("A checkpoint here saw no states, so there is nothing to compare on.")
     rows = [sample_rows(window, min(n_each, *map(len, windows)), seed) for window in windows]

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from postgame.analysis._features import has_frames
-from postgame.analysis._recorded import sample_rows
+from postgame.analysis._recorded import explained_steps, sample_rows
 from postgame.analysis._replay_residual import td_residuals, why_no_residual
 from postgame.policy.policy import Policy
 from postgame.run.run import Run
@@ -32,9 +32,9 @@ class Moment:
 def key_moments(policy: Policy, run: Run, step: int, n_each: int, seed: int) -> list[Moment]:
     """Up to ``n_each`` moments of each kind that a checkpoint saw, from different episodes."""
     n_candidates = _N_FRAME_CANDIDATES if has_frames(run) else _N_CANDIDATES
-    rows = sample_rows(run.window(step), n_candidates, seed)
+    rows = sample_rows(explained_steps(run, step), n_candidates, seed)
     episodes = run.episode_ids[rows]
-    moments = list(_failures(run, run.window(step), n_each))
+    moments = list(_failures(run, explained_steps(run, step), n_each))
     if policy.head == "q_values":
         q_values = policy(run.observations[rows])
         gaps, names = np.ptp(q_values, axis=1), policy.output_names

@@ -17,6 +17,17 @@ if TYPE_CHECKING:
 MAX_STATES = 10**8
 
 
+def explained_steps(run: Run, step: int | None) -> range:
+    """The steps since the previous checkpoint, unless they are a sliver of the usual number.
+
+    Training can stop a few steps after a checkpoint. The final one then reaches back for as many
+    states as that one had, since it is the one that everybody reads.
+    """
+    window = run.window(step)
+    n_usual = len(run.window(window.start)) if window.start else 0
+    return range(window.stop - n_usual, window.stop) if 4 * len(window) < n_usual else window
+
+
 def sample_rows(window: range, n_states: int, seed: int = 0) -> Array:
     """At most ``n_states`` random rows of ``window``, ascending."""
     check_count("n_states", n_states, 1, MAX_STATES)

@@ -81,6 +81,7 @@ def _titled(panel: Panel, wanted: Mapping[str, object]) -> dict[str, Any]:
     subtitle = "  ·  ".join(
         f"{name.replace('_', ' ')}: {value:{',' if isinstance(value, int) else ''}}"
         for name, value in panel.choose(**wanted).items()
+        if value not in (None, "")
     )
     outer = {key: spec.pop(key) for key in _TOP_LEVEL if key in spec}
     title = {"text": panel.title, "subtitle": subtitle, "fontSize": 15, "frame": "bounds"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from postgame.report.figures import checks, importance, provenance, training
+from postgame.report.figures import checks, deep_shap, importance, provenance, surrogate, training
 from postgame.report.panel import Tables
 
 _FINDINGS = {
@@ -18,6 +18,8 @@ _FINDINGS = {
     "drift": ("Drift", None, importance.CHANGE),
     "collapse": ("Collapse", "failed", training.LEARNING_CURVE),
     "leak": ("Leak", "warning", importance.RANKING),
+    "chooses": ("Chooses", None, deep_shap.SECTION),
+    "surrogate": ("Surrogate", None, surrogate.SECTION),
     "warning": ("Warning", "warning", None),
 }
 _MEASURES = {

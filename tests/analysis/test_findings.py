@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from postgame import Recorder, analysis, open_run
+from tests.builders import record_run
 from tests.commands import fails, succeeds
 
 FEATURES = ["speed", "angle", "height", "colour"]
@@ -171,3 +172,18 @@ def test_a_diff_says_how_often_which_features_and_where(tmp_path):
     assert "act differently in 0.0% of states" in said
     assert "No feature's importance changed notably." in said
     assert "1000" in fails("diff", f"{path}@1234", f"{path}@last")
+
+
+def test_a_final_checkpoint_just_after_another_is_not_explained_on_a_sliver(tmp_path):
+    path = record_run(tmp_path / "run.zarr", n_steps=409)
+    analysis.analyze(path, out=tmp_path / "out", methods=["pdp"])
+    counts = analysis.load_results(tmp_path / "out")["evidence"].filter(measure="n_states")
+    assert counts.sort("step")["step", "value"].rows() == [(s, 200) for s in (0, 200, 400, 409)]
+
+
+def test_a_tree_that_fits_is_among_the_findings(tmp_path):
+    path = plant(tmp_path / "run.zarr", lambda step: [1, 0, 0, 0])
+    settings = {"surrogate": {"kind": "linear"}}
+    summary = analysis.analyze(path, out=tmp_path / "out", methods=["surrogate"], settings=settings)
+    (text,) = summary.findings.filter(kind="surrogate")["text"]
+    assert text.endswith(", is faithful.")

@@ -145,3 +145,18 @@ def test_a_diff_of_frames_shows_both_heatmaps_on_the_same_frames(path, tmp_path)
     for side, corner in zip("ab", CORNERS.values(), strict=True):
         heatmap = tables["deep_shap_heatmaps"].filter(side=side, output=ACTIONS[0])["heatmap"][0]
         assert tuple(lit(heatmap).min(0)) == corner
+
+
+def test_findings_name_the_greedy_actions(tables, path):
+    run = open_run(path)
+    best = run.policy(120)(run.states(120)).argmax(axis=1)
+    chosen = tables["deep_shap_outputs"].filter(step=120)["chosen"]
+    np.testing.assert_allclose(chosen, np.bincount(best, minlength=3) / len(best))
+    assert f"UP ({(best == 0).mean():.0%})" in tables["findings"].filter(kind="chooses")["text"][0]
+    assert not tables["findings"]["text"].str.contains("is the best action").any()
+
+
+def test_an_agent_that_never_changes_its_action_is_flagged(tmp_path):
+    path = record_frames(tmp_path / "run.zarr", uniform=True)
+    findings = analysis.analyze(path, out=tmp_path / "out", methods=["deep-shap"]).findings
+    assert findings["text"].str.contains("UP is the best action in 100%").sum() == 1

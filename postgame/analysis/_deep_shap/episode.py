@@ -11,7 +11,7 @@ from postgame.analysis._arguments import check_count
 from postgame.analysis._deep_shap.experience import Experience, explain_rows
 from postgame.analysis._deep_shap.explain import output_columns
 from postgame.analysis._features import has_frames
-from postgame.analysis._recorded import sample_rows
+from postgame.analysis._recorded import explained_steps, sample_rows
 from postgame.errors import InputError, UnsupportedError
 from postgame.policy.policy import Policy
 from postgame.run.run import Run
@@ -50,7 +50,7 @@ def episode_heatmaps(
     space = run.signature.action_space
     if output is None and space.kind == "discrete" and policy.output_names == run.signature.actions:
         columns = run.actions[rows] - space.bounds[0]
-    background, parts = sample_rows(run.window(policy.step), n_background), []
+    background, parts = sample_rows(explained_steps(run, policy.step), n_background), []
     for column in np.unique(columns).tolist():
         own = rows[columns == column]
         for states in np.array_split(own, -(-len(own) // _AT_ONCE)):

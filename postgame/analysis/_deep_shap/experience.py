@@ -10,7 +10,7 @@ import numpy as np
 from postgame.analysis._deep_shap.attribution import Question
 from postgame.analysis._deep_shap.explain import checked_inputs, explain, output_columns
 from postgame.analysis._deep_shap.tables import Explanation
-from postgame.analysis._recorded import sample_rows
+from postgame.analysis._recorded import explained_steps, sample_rows
 from postgame.errors import InputError, UnsupportedError
 from postgame.policy.policy import Policy
 from postgame.run.run import Run
@@ -36,7 +36,7 @@ def near_checkpoint(
     Draws that were held out are explained first, as in Sullivan and Longo (2023). ``named`` rows
     take the place of the states.
     """
-    window, rng = run.window(step), np.random.default_rng(seed)
+    window, rng = explained_steps(run, step), np.random.default_rng(seed)
     n_wanted = n_states + n_background
     pool, held_out = _latest_draws(run, window.start, step, _DRAWS_FOR_EACH_STATE * n_wanted)
     source = "replay draws"

@@ -87,5 +87,8 @@ def _deletion(evidence: pl.DataFrame) -> Iterator[tuple[str, int]]:
 
 
 def _issued(warnings: pl.DataFrame) -> Iterator[tuple[str, int]]:
-    latest = warnings.filter(_LAST.over("method")).unique("message", maintain_order=True)
-    yield from latest.select("message", "step").iter_rows()
+    counted = warnings.with_columns(n=pl.col("step").n_unique().over("method"))
+    latest = counted.filter(_LAST.over("method")).unique("message", maintain_order=True)
+    for message, step, method, n in latest["message", "step", "method", "n"].rows():
+        others = f" ({method} warned at {n} checkpoints)" if n > 1 else ""
+        yield f"At step {step:,}{others}: {message}", step

@@ -8,7 +8,7 @@ from dataclasses import astuple
 
 import polars as pl
 
-from postgame.analysis._summary import causes, caveats
+from postgame.analysis._summary import behaviour, causes, caveats
 from postgame.analysis._summary.history import Finding, History, best_method
 from postgame.analysis._summary.reliance import reliance, takeovers
 from postgame.store.signature import HEADS
@@ -26,7 +26,7 @@ def findings(
     overall: pl.DataFrame, method_agreement: pl.DataFrame, tables: Mapping[str, pl.DataFrame]
 ) -> pl.DataFrame:
     """``run, kind, text, step, feature``. ``overall`` is importance over all outputs."""
-    names = (*caveats.TABLES, "change", "learning_curve")
+    names = (*behaviour.TABLES, *caveats.TABLES, "change", "learning_curve")
     sources = {name: tables[name] for name in names if name in tables}
     sources |= {"importance": overall, "method_agreement": method_agreement}
     by_run: dict[str, dict[str, pl.DataFrame]] = defaultdict(dict)
@@ -60,4 +60,5 @@ def _of_run(tables: dict[str, pl.DataFrame]) -> Iterator[Finding]:
             yield from events or causes.stability(list(histories.values()))
     if "learning_curve" in tables:
         yield from causes.collapse(tables["learning_curve"], history, source)
+    yield from behaviour.behaviour(tables)
     yield from caveats.caveats(tables)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import csv
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from operator import itemgetter
 from typing import IO, Any
 
 import numpy as np
@@ -160,23 +161,23 @@ def read_rows(
     lines: Iterator[str], name: str, header: Header, columns: Sequence[str], decimal: str | None
 ) -> Sheet:
     """Read ``columns`` from the lines below ``header``. Only blank rows are passed over."""
-    rows = _rows(lines, name, header)
+    places = [header.names.index(column) for column in dict.fromkeys(columns)]
+    # One flat list of cells keeps no row alive, which spares the garbage collector.
+    cells = chain.from_iterable(map(itemgetter(*places, -1), _rows(lines, name, header)))
+    width = len(places) + 1
     schema = dict.fromkeys(columns, pl.String)
     frames, numbers = [pl.DataFrame(schema=schema)], [np.empty(0, int)]
-    while batch := list(islice(rows, _BATCH)):
+    while batch := list(islice(cells, _BATCH * width)):
         if len(frames) * _BATCH > MAX_ROWS:
             raise InputError(f"{name} has more than {MAX_ROWS:,} rows. Split it into files.")
-        cells = {
-            key: [row[i] for row in batch] for key in schema for i in [header.names.index(key)]
-        }
-        frames.append(pl.DataFrame(cells, schema=schema))
-        numbers.append(np.array([row[-1] for row in batch]) + header.line)
+        frames.append(pl.DataFrame({k: batch[i::width] for i, k in enumerate(schema)}, schema))
+        numbers.append(np.array(batch[width - 1 :: width]) + header.line)
     return Sheet(name, pl.concat(frames), np.concatenate(numbers), header.separator, decimal)
 
 
 def _rows(lines: Iterator[str], name: str, header: Header) -> Iterator[list[Any]]:
     """Each row's cells, then its line counted from the header."""
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+    reader: Any = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
     width = max(i for i, column in enumerate(header.names, 1) if column)
     try:
         for row in reader:
@@ -185,7 +186,8 @@ def _rows(lines: Iterator[str], name: str, header: Header) -> Iterator[list[Any]
                     continue
                 if len(row) < width or "".join(row[len(header.names) :]).strip():
                     raise _ragged(f"{name}, line {header.line + reader.line_num}", row, header)
-            yield [*row, reader.line_num]
+            row.append(reader.line_num)
+            yield row
     except csv.Error as error:
         raise InputError(
             f"{name}, line {header.line + reader.line_num}: {error}. Check its quotation marks."

@@ -13,7 +13,7 @@ from postgame.analysis._basis import N_STATES, importance_by
 from postgame.analysis._features import flatten, has_tabular_states, unflatten
 from postgame.analysis._jackknife import Groups
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, sample_rows
+from postgame.analysis._recorded import explained_steps, recorded_features, sample_rows
 from postgame.analysis._tidy import evidence, tidy
 from postgame.errors import UnsupportedError
 
@@ -46,7 +46,7 @@ def blinding(
     if policy.head in ("value", "critic"):
         raise UnsupportedError(f"The {policy.head} head does not act. Choose another with --head.")
     check_env(env, policy.signature)
-    rows = sample_rows(run.window(step), N_STATES, seed)
+    rows = sample_rows(explained_steps(run, step), N_STATES, seed)
     states, space = recorded_features(policy, run, rows), policy.signature.observation_space
     importance = importance_by("shap", policy, states, run.episode_ids[rows], seed).overall.value
     columns = states.columns(features) if features else np.argsort(-importance)[:_MOST_FEATURES]

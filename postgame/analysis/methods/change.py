@@ -11,7 +11,7 @@ from postgame.analysis._basis import N_STATES, Basis, importance_by
 from postgame.analysis._features import has_tabular_states
 from postgame.analysis._jackknife import Estimate
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, sample_rows
+from postgame.analysis._recorded import explained_steps, recorded_features, sample_rows
 from postgame.analysis._tidy import tidy
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def change(
     if previous is None:
         return {}
     old_policy = run.policy(previous, head=policy.head, device=str(policy.device))
-    windows = list(dict.fromkeys([run.window(previous), run.window(step)]))
+    windows = list(dict.fromkeys([explained_steps(run, previous), explained_steps(run, step)]))
     measured = []
     for window in windows:
         rows = sample_rows(window, n_states, seed)

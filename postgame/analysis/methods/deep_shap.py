@@ -10,8 +10,9 @@ import polars as pl
 from postgame.analysis._arguments import check_count
 from postgame.analysis._features import has_frames, has_tabular_states
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_outputs, sample_rows
+from postgame.analysis._recorded import explained_steps, recorded_outputs, sample_rows
 from postgame.analysis._tidy import tidy
+from postgame.policy.heads import SCORING
 
 if TYPE_CHECKING:
     from postgame import Policy, Run
@@ -49,6 +50,7 @@ def deep_shap(
     # The first states of the run serve every checkpoint, and stay the same as the run grows.
     fixed = sample_rows(run.window(run.checkpoint_steps[0]), _N_FIXED, seed)
     means = recorded_outputs(policy, run, fixed).mean(axis=0, dtype=np.float64)
+    outputs = tidy({"output": policy.output_names}, value=means)
     states = tidy({"state": experience.states}, episode=run.episode_ids[experience.states])
     return (
         tables
@@ -56,6 +58,15 @@ def deep_shap(
         | {
             "evidence": evidence,
             "deep_shap_states": states.with_columns(source=pl.lit(experience.source)),
-            "deep_shap_outputs": tidy({"output": policy.output_names}, value=means),
+            "deep_shap_outputs": outputs.with_columns(_chosen(policy, run, step, seed)),
         }
     )
+
+
+def _chosen(policy: Policy, run: Run, step: int, seed: int) -> pl.Series:
+    """The share of the checkpoint's own states in which each output's action is the greedy one."""
+    if policy.head not in SCORING or policy.signature.action_space.kind != "discrete":
+        return pl.Series("chosen", [None] * policy.n_outputs, pl.Float64)
+    rows = sample_rows(explained_steps(run, step), _N_FIXED, seed)
+    best = recorded_outputs(policy, run, rows).argmax(axis=1)
+    return pl.Series("chosen", np.bincount(best, minlength=policy.n_outputs) / len(rows))

@@ -9,7 +9,7 @@ import polars as pl
 from postgame.analysis._basis import N_STATES, Basis, importance_by
 from postgame.analysis._features import has_tabular_states
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, sample_rows
+from postgame.analysis._recorded import explained_steps, recorded_features, sample_rows
 from postgame.analysis._tidy import evidence
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def fixed_states(
 ) -> dict[str, pl.DataFrame]:
     """Importance on one fixed set of states, so that checkpoints differ only in their policy."""
     step = run.checkpoint_at(reference).step
-    rows = sample_rows(run.window(step), n_states, seed)
+    rows = sample_rows(explained_steps(run, step), n_states, seed)
     states, episodes = recorded_features(policy, run, rows), run.episode_ids[rows]
     parts = [
         table.with_columns(basis=pl.lit(basis))

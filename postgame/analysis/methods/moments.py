@@ -10,7 +10,12 @@ import polars as pl
 from postgame.analysis._arguments import check_count
 from postgame.analysis._features import has_frames, has_tabular_states
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, recorded_outputs, sample_rows
+from postgame.analysis._recorded import (
+    explained_steps,
+    recorded_features,
+    recorded_outputs,
+    sample_rows,
+)
 from postgame.analysis._tidy import tidy
 
 if TYPE_CHECKING:
@@ -36,7 +41,7 @@ def moments(
 
     check_count("n_each", n_each, 0, 100)
     check_count("n_steps", n_steps, 1, 10_000)
-    window = run.window(step)
+    window = explained_steps(run, step)
     background = sample_rows(window, n_background, seed)
     found = key_moments(policy, run, step, n_each, seed)
     typical = int(sample_rows(window, 1, seed)[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from postgame.analysis._method import method
-from postgame.analysis._recorded import recorded_features, sample_rows
+from postgame.analysis._recorded import explained_steps, recorded_features, sample_rows
 
 if TYPE_CHECKING:
     from postgame import Policy, Run
@@ -29,7 +29,7 @@ def pdp_pair(
     from postgame.analysis._jackknife import Groups
     from postgame.analysis._pdp_pair import surface
 
-    rows = sample_rows(run.window(step), n_states, seed)
+    rows = sample_rows(explained_steps(run, step), n_states, seed)
     table, episodes = recorded_features(policy, run, rows), run.episode_ids[rows]
     if features is None:
         importance = importance_by("shap", policy, table, episodes, seed).overall.value

@@ -37,7 +37,7 @@ def colour_limit(values: Array) -> float:
 
 def faded(frame: Array) -> Image.Image:
     """A grey frame, light enough for colours to stand out on it."""
-    return Image.fromarray((110 + frame * (135 / 255)).astype(np.uint8))
+    return Image.fromarray((140 + np.minimum(frame * 0.65, 115)).astype(np.uint8))
 
 
 def overlay(values: Array, limit: float) -> Image.Image:
@@ -103,17 +103,17 @@ def chart(rows: pl.DataFrame, dataset: str = "pictures", title: str = "") -> Cha
     scale = alt.Scale(domain=domain, range=list(theme.DIVERGING), interpolate="rgb")
     legend = alt.Legend(title="Deep SHAP", format=".2~g", gradientLength=min(height, 140))
     colour = alt.Color("limit:Q", scale=scale, legend=legend)
-    key = base.mark_point(size=0, aria=False).encode(color=colour)
+    key = base.mark_point(size=0, opacity=1, aria=False).encode(color=colour)
     layers = image.encode(url="frame:N"), image.encode(url="heatmap:N"), key
     cell = alt.layer(*layers, data=alt.NamedData(name=dataset))
     # Vega-Lite sorts the facets of layers by their labels alone, so each starts with its place.
     header = alt.Header(
         labelExpr="split(slice(datum.value, 4), '\\n')",
         labelLimit=width,
-        labelPadding=18,
+        labelPadding=2,
         labelFontSize=11,
     )
     facet = alt.Facet("label:N", title=None, header=header)
     cells = cell.properties(width=width, height=height)
-    grid: Chart = cells.facet(facet, columns=n_columns, spacing=_GAP)
+    grid: Chart = cells.facet(facet, columns=n_columns, spacing={"column": _GAP, "row": 22})
     return grid.properties(title=title) if title else grid

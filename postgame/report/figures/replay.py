@@ -100,7 +100,11 @@ def _fill() -> theme.Chart:
 
 def _layers(dataset: str, title: str) -> list[alt.Chart]:
     base = theme.source(dataset).encode(x=theme.step_axis("at"))
-    axis = alt.Axis(format="~g") if dataset != "age" else alt.Axis(format="~s")
+    axis = (
+        alt.Axis(labelExpr="format(datum.value, ',.6~g')")
+        if dataset != "age"
+        else alt.Axis(format="~s")
+    )
     median = alt.Y("median:Q", title=title, axis=axis)
     tooltip = theme.tooltip(at="Step", median="Median", mean="Mean", high="95th percentile", n="n")
     return [
