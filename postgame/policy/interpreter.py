@@ -115,7 +115,7 @@ class Program:
         wanted = [i for i, node in self.graph.numbered if node.op == op and i not in self.constants]
 
         def one_state(*row: Tensor) -> list[Tensor]:
-            values = [*row, *self._start[len(row) :]]
+            values: list[Any] = [*row, *self._start[len(row) :]]
             for index, call, _ in self._schedule:
                 values[index] = call(values)
             return [values[index] for index in wanted]
