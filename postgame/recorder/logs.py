@@ -55,6 +55,14 @@ def log_draw(scribe: Scribe, steps: Any, priorities: Any, td_errors: Any, held_o
         scribe.submit(draw, len(sampled))
 
 
+def log_known_draw(scribe: Scribe, steps: Array) -> None:
+    """`log_draw` for a new int64 vector of steps that the recorder gave, which needs no check."""
+    update, n_draws = scribe.replay_counts
+    scribe.replay_counts = update + 1, n_draws + len(steps)
+    if update % scribe.writer.description.replay_every == 0 and len(steps):
+        scribe.submit(Draw(update, scribe.n_steps, steps, None, None, None), len(steps))
+
+
 def _recorded(sampled: Array, n_steps: int) -> Array:
     if sampled.dtype.kind not in "iu":
         raise InputError(f"The steps hold {sampled.dtype} values. Pass whole numbers.")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from postgame.errors import InputError, PostgameWarning
+from postgame.recorder.logs import log_known_draw
 from postgame.recorder.patch import Patch
 from postgame.store.spaces import Array
 
@@ -85,10 +86,10 @@ class _Watcher:
         return zlib.crc32(np.ascontiguousarray(self._buffer.actions).data, self._buffer.pos)
 
     def _on_add(self, *args: Any, **kwargs: Any) -> Any:
-        buffer, recorder = self._buffer, self._recorder
+        buffer, intake = self._buffer, self._recorder._intake
         row = buffer.pos
         result = self._add(*args, **kwargs)
-        steps, n_steps = recorder.last_steps, recorder.n_steps
+        steps, n_steps = intake.last_steps, intake.scribe.n_steps
         n_rows = (buffer.pos - row) % buffer.buffer_size if buffer.buffer_size > 1 else 1
         if n_rows != 1 or n_steps == self._n_steps_at_add or n_steps == 0:
             # Not the transitions of one fresh step: demonstrations, say, or augmented copies.
@@ -125,7 +126,9 @@ class _Watcher:
             self._give_up("it draws its samples in a way of its own")
         else:
             self._n_updates += 1
-            self._recorder.log_replay(self._gather(self._steps))
+            intake = self._recorder._intake
+            intake.check_open()
+            log_known_draw(intake.scribe, self._gather(self._steps))
             if self._n_updates % _SIZE_EVERY == 1:
                 self._log_size()
         return batch
@@ -140,8 +143,11 @@ class _Watcher:
             self._recorder.log(replay_size=size)
 
     def _gather(self, array: Array) -> Array:
-        parts = [array[slots] for slots in self._drawn]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(self._drawn) > 1:
+            return np.concatenate([array[slots] for slots in self._drawn])
+        rows, envs = self._drawn[0]
+        # Indexing by one array is several times as quick as by two.
+        return array[:, envs][rows] if isinstance(envs, int) else array[rows, envs]
 
     def _matches(self, batch: Any) -> bool:
         if not hasattr(batch, "actions"):

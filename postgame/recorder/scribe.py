@@ -16,7 +16,7 @@ from postgame.recorder.ring import Ring
 from postgame.store.spaces import Array
 from postgame.store.writer import RunWriter
 
-COMMIT_SECONDS = 5.0
+COMMIT_SECONDS = 8.0
 _MAX_BACKLOG = 1 << 17
 _ENTRY_COST = 8
 
@@ -24,7 +24,7 @@ Order: TypeAlias = Literal["drain", "commit", "seal", "stop"]
 Job: TypeAlias = Callable[[RunWriter], None]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draw:
     """The batch of one update."""
 

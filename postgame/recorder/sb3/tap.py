@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from postgame.recorder.intake import Info, score_of
 from postgame.recorder.patch import Patch
+from postgame.recorder.ring import Ring
 from postgame.recorder.sb3.layers import Layers
 from postgame.store.spaces import Array, Nested
 
@@ -54,7 +55,11 @@ class Position:
 
 
 class Tap:
-    """Passes every call on unchanged, and adds the steps to ``recorder`` unless ``paused``."""
+    """Passes every call on unchanged, and adds the steps to ``recorder`` unless ``paused``.
+
+    Torch has emptied the processor's caches by the time a step comes here, so each NumPy call
+    takes microseconds. Ordinary steps therefore go into the ring as bytes and Python numbers.
+    """
 
     def __init__(self, layers: Layers, recorder: Recorder, position: Position) -> None:
         self.paused = True
@@ -65,7 +70,10 @@ class Tap:
         layer = layers.below[0]
         self._step_async, self._step_wait = layer.step_async, layer.step_wait
         self._reset = layer.reset
-        self._actions: Array = np.empty(0)
+        self._actions: Any = None
+        self._add_packed = recorder._intake.add_packed
+        self._packing: _Packing | None = None
+        self._packed = b""
         self._endings: list[_Ending] = []
         self._tallies: list[_Tally] = []
 
@@ -93,7 +101,10 @@ class Tap:
         return observations
 
     def _on_step_async(self, actions: Array) -> None:
-        self._actions = np.array(actions)
+        packing = self._packing
+        self._actions = None if packing is None else packing.actions(actions)
+        if self._actions is None:
+            self._actions, self._packed = np.array(actions), b""
         self._step_async(actions)
 
     def _on_step_wait(self) -> Any:
@@ -105,16 +116,32 @@ class Tap:
         position.observations = after = _rows(observations)
         # Until all the rows are in, an interruption would leave a gap.
         position.at_start, position.jumped = dones, True
+        packed, self._packed = self._packed, b""
         if self.paused:  # A callback is playing in the training environment.
             self._drop_scores()
             return result
+        packing, actions = self._packing, self._actions
+        following = self._packed = packing.observations(after) if packing else b""
+        size = len(packed) // len(infos) if following and not jumped else 0
+        rewards = rewards.tolist()
         for index, done in enumerate(dones.tolist()):
-            start, info = (before[index], self._actions[index], rewards[index]), infos[index]
+            action, reward, info = actions[index], rewards[index], infos[index]
+            if size and not done:
+                row = slice(index * size, (index + 1) * size)
+                if self._add_packed(
+                    packed[row], action, reward, following[row], False, False, index, info, 0
+                ):
+                    continue
+            if type(action) is bytes:
+                action = np.frombuffer(action)
+            start = before[index], action, reward
             if done or jumped:
                 self._add_unusual(index, start, done, info, jumped, jumped and not at_start[index])
             else:
                 self._add(*start, after[index], False, False, env_id=index, info=info)
         position.jumped = False
+        if packing is None:
+            self._packing = _Packing.of(self._recorder._intake.scribe.ring, len(infos))
         return result
 
     def _add_unusual(
@@ -154,6 +181,31 @@ class Tap:
         return overwritten if len(self._layers.below) == 1 else None
 
 
+class _Packing:
+    """Turns a step's arrays into what `Ring.pack` takes, or into nothing where they do not fit."""
+
+    def __init__(self, ring: Ring, n_envs: int) -> None:
+        lane = ring.observations[0]
+        self._dtype, self._shape = lane.dtype, (n_envs, *lane.shape)
+        self._whole = ring.actions.dtype == np.int64 and not ring.actions.shape
+        self._real = ring.actions.dtype == np.float64 and len(ring.actions.shape) == 1
+        self._action_shape = n_envs, *ring.actions.shape
+
+    @classmethod
+    def of(cls, ring: Ring | None, n_envs: int) -> _Packing | None:
+        return cls(ring, n_envs) if ring is not None and ring.packs else None
+
+    def observations(self, batch: Array) -> bytes:
+        return batch.tobytes() if batch.dtype is self._dtype and batch.shape == self._shape else b""
+
+    def actions(self, batch: Any) -> list[int] | list[bytes] | None:
+        if type(batch) is not np.ndarray or batch.shape != self._action_shape:
+            return None
+        if self._whole:
+            return batch.tolist()  # type: ignore[no-any-return]
+        return [row.tobytes() for row in batch.astype(np.float64)] if self._real else None
+
+
 class _Ending:
     """Saves the last observation of an environment that reuses its array.
 
@@ -168,7 +220,7 @@ class _Ending:
 
     def _on_reset(self, **options: Any) -> Any:
         held = self._vector.buf_infos[self._index].get("terminal_observation")
-        saved = copy.deepcopy(held)
+        saved = held.copy() if type(held) is np.ndarray else copy.deepcopy(held)
         result = self._reset(**options)
         self.overwritten = None if _same(held, saved) else saved
         return result
