@@ -3,6 +3,9 @@ import pytest
 import shap
 
 from postgame import analysis
+from postgame.analysis._deletion import deletion
+from postgame.analysis._engine import Engine
+from postgame.policy.policy import as_policy
 from tests.policy.networks import normal
 
 
@@ -50,3 +53,19 @@ def test_sampled_values_add_up_repeat_and_lie_within_their_errors():
     assert sampled.additivity_gap < 1e-5
     assert sampled.errors.max() > 0
     assert (np.abs(sampled.values - exact.values) <= 4 * sampled.errors + 1e-5).all()
+
+
+def test_deletion_favours_right_values_where_two_features_cancel():
+    states = normal(200, (4,))
+    states[:, 1] = 0.2 * states[:, 1] - states[:, 0]
+    policy = as_policy(lambda x: np.tanh(5 * (x[:, :1] + x[:, 1:2])), states)
+
+    def lead(values):
+        evidence = dict(deletion(Engine(policy), states, values, np.arange(200))["evidence"].rows())
+        return evidence["deletion_lead_low"], evidence["deletion_lead_high"]
+
+    values = analysis.shap(policy, states).values
+    assert lead(values)[0] > 0.1
+    assert lead(-values)[1] < -0.1
+    low, high = lead(normal(200, (4, 1), seed=5))
+    assert low < 0 < high
