@@ -15,7 +15,7 @@ import yaml
 from postgame.analysis._sweep import labels
 from postgame.analysis._sweep.log import Buffer, Log, Spans, listed
 from postgame.analysis._sweep.options import Fields
-from postgame.analysis._sweep.sheet import Header, Sheet, decoded, find_header, read_rows
+from postgame.analysis._sweep.sheet import Header, Sheet, decoding, find_header, read_rows
 from postgame.errors import InputError
 from postgame.store.spaces import Array
 
@@ -72,7 +72,8 @@ def read_monitor(fs: Any, files: list[str], name: str, fields: Fields) -> Log:
 
 
 def _read_file(stream: IO[str], name: str, metric: str, decimal: str | None) -> _Episodes:
-    lines = list(decoded(stream, name))
+    with decoding(name):
+        lines = list(stream)
     header = find_header(lines[:_MAX_HEADER_LINE], _is_header)
     if header is None or not _is_header(header.names):
         raise InputError(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -39,6 +40,7 @@ class Sheet:
     lines: Array
     separator: str | None = None
     decimal: str | None = None
+    _labels: dict[str, pl.Series] = field(default_factory=dict)
 
     def at(self, row: int) -> str:
         """Where a row is, for a message."""
@@ -56,6 +58,11 @@ class Sheet:
 
     def labels(self, column: str) -> pl.Series:
         """A column as trimmed text, with "" for an empty cell."""
+        if column not in self._labels:
+            self._labels[column] = self._text(column)
+        return self._labels[column]
+
+    def _text(self, column: str) -> pl.Series:
         cells = self.cells[column]
         if cells.dtype.is_float():
             values = cells.drop_nans().drop_nulls().unique()
@@ -83,11 +90,11 @@ class Sheet:
             )
 
     def _parse(self, column: str) -> pl.Series:
-        text = self.labels(column)
-        plain = text.cast(pl.Float64, strict=False)
-        if self.usual_mark == "." and not plain.has_nulls():
-            return plain
-        text = text.str.normalize("NFKC").str.to_lowercase().str.replace_all("−", "-")
+        if self.usual_mark == "." and self.cells[column].dtype == pl.String:
+            plain = self.cells[column].cast(pl.Float64, strict=False)
+            if not plain.has_nulls():
+                return plain
+        text = self._text(column).str.normalize("NFKC").str.to_lowercase().str.replace_all("−", "-")
         text = text.set(text.is_in(_EMPTY), None)
         text = text.str.replace_all(r"[ '\u2019](\d{3})\b", "$1")
         misfits = {
@@ -117,10 +124,11 @@ class Sheet:
         return self.usual_mark
 
 
-def decoded(stream: IO[str], name: str) -> Iterator[str]:
-    """The lines of a file that was opened as UTF-8."""
+@contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Explain a failure to read a file that was opened as UTF-8."""
     try:
-        yield from stream
+        yield
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
 

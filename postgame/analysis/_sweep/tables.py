@@ -13,7 +13,7 @@ import polars as pl
 from postgame.analysis._sweep import labels
 from postgame.analysis._sweep.log import Log, Spans, counted, listed
 from postgame.analysis._sweep.options import Fields
-from postgame.analysis._sweep.sheet import MAX_PREAMBLE, Sheet, decoded, find_header, read_rows
+from postgame.analysis._sweep.sheet import MAX_PREAMBLE, Sheet, decoding, find_header, read_rows
 from postgame.errors import InputError
 from postgame.store.spaces import Array
 
@@ -89,14 +89,15 @@ class _Roles:
 
 def read_csv(stream: IO[str], name: str, fields: Fields, cautions: list[str]) -> list[Log]:
     """The runs in delimited text."""
-    lines = decoded(stream, name)
-    first = list(islice(lines, MAX_PREAMBLE))
+    with decoding(name):
+        first = list(islice(stream, MAX_PREAMBLE))
     header = find_header(first, lambda names: labels.find(names, fields.factor, name) is not None)
     if header is None or not any(header.names):
         raise InputError(f"{name} is empty.")
     roles = _Roles.among(header.names, fields, name)
-    below = chain(first[header.line :], lines)
-    sheet = read_rows(below, name, header, roles.columns, fields.decimal)
+    below = chain(first[header.line :], stream)
+    with decoding(name):
+        sheet = read_rows(below, name, header, roles.columns, fields.decimal)
     above = [line.split(header.separator) for line in first[: header.line - 1]]
     if any(sum(bool(cell.strip()) for cell in row) >= len(header.names) > 2 for row in above):
         cautions.append(f"{name}: the lines above the header on line {header.line} were not read.")
@@ -183,7 +184,9 @@ def _data_rows(sheet: Sheet, roles: _Roles, cautions: list[str]) -> Sheet:
 
 
 def _among(column: pl.Series, words: tuple[str, ...]) -> Array:
-    return column.str.to_lowercase().is_in(words).to_numpy()
+    distinct = column.unique()
+    found = distinct.filter(distinct.str.to_lowercase().is_in(words))
+    return column.is_in(found.to_list()).to_numpy() if len(found) else np.zeros(len(column), bool)
 
 
 def _stopped(sheet: Sheet, roles: _Roles) -> Array | None:
