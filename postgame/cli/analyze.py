@@ -42,7 +42,7 @@ _MOST_RUNS_SHOWN, _MOST_FAILURES_SHOWN = 5, 10
 @click.option("--exact", is_flag=True, help="Use all states, not a sample within a tolerance.")
 @click.option("--env", metavar="ID", help="A Gymnasium id, for methods that play episodes.")
 @click.option("--device", default="cpu", show_default=True, help="Where torch runs, such as cuda.")
-@click.option("--jobs", type=int, default=1, show_default=True, help="Local processes.")
+@click.option("--jobs", type=int, help="Local processes. Default: up to 4, for a long batch.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the tasks on this Dask scheduler.")
 def command(
     runs: tuple[str, ...], assignments: tuple[str, ...], settings_file: str | None, **options: Any

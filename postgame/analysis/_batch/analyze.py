@@ -60,7 +60,7 @@ def analyze(
     exact: bool = False,
     env: str | None = None,
     device: str = "cpu",
-    jobs: int = 1,
+    jobs: int | None = 1,
     scheduler: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Summary:
@@ -92,13 +92,17 @@ def analyze(
     device
         Where torch runs.
     jobs, scheduler
-        A number of local processes, or the address of a Dask scheduler.
+        A number of local processes, or the address of a Dask scheduler. With ``jobs=None`` a long
+        batch on the CPU takes up to four processes.
     progress
         Called with the number of tasks done, and of all to do.
     """
-    check_count("jobs", jobs, 1, MAX_JOBS)
-    if scheduler is not None and jobs > 1:
-        raise InputError("Choose local processes (--jobs) or a cluster (--scheduler), not both.")
+    if jobs is not None:
+        check_count("jobs", jobs, 1, MAX_JOBS)
+        if scheduler is not None and jobs > 1:
+            raise InputError(
+                "Choose local processes (--jobs) or a cluster (--scheduler), not both."
+            )
     shared = {"exact": True} if exact else {}
     shared_settings = shared | ({"features": list(features)} if features else {})
     chosen = _methods(methods, settings or {}, shared_settings)
@@ -112,6 +116,7 @@ def analyze(
 
     stored = (folder / "tasks").names()
     tasks = list({task.key: task for entry, task in planned if entry.file not in stored}.values())
+    jobs = jobs or (executors.worthwhile_jobs(len(tasks)) if device == "cpu" else 1)
     errors = _compute(tasks, folder / "tasks", jobs, scheduler, progress or (lambda *_: None))
     current = [replace(entry, error=errors.get(entry.key)) for entry, _ in planned]
     kept = [e for e in still_valid(before.entries, current, opened) if e.error or e.file in stored]

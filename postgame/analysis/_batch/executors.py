@@ -24,6 +24,7 @@ Outcomes: TypeAlias = Generator[Outcome, None, None]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CONNECT_SECONDS = 15
 _MAX_SUBMITTED = 2000
+_TASKS_PER_JOB, _MOST_UNASKED_JOBS = 50, 4
 
 
 def in_this_process(tasks: Sequence[Task]) -> Outcomes:
@@ -61,6 +62,11 @@ def in_processes(tasks: Sequence[Task], jobs: int) -> Outcomes:
                 process.terminate()
         for worker in [*idle, *(worker for _, worker in running.values())]:
             worker.shutdown()
+
+
+def worthwhile_jobs(n_tasks: int) -> int:
+    """How many processes to start unasked. Each takes seconds to start, and its own memory."""
+    return max(1, min(n_cores(), n_tasks // _TASKS_PER_JOB, _MOST_UNASKED_JOBS))
 
 
 def n_cores() -> int:
