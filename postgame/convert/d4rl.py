@@ -23,7 +23,7 @@ _OPTIONAL = ("timeouts", "next_observations")
 
 def open_d4rl(path: Path, episode_length: int | None) -> Dataset:
     """Check the file and find its episodes. ``episode_length`` stands in for missing timeouts."""
-    with reading(path), h5py.File(path, "r") as file:
+    with reading(path, " as a D4RL-style HDF5 file"), h5py.File(path, "r") as file:
         arrays = _arrays(file)
         observations, actions = arrays["observations"], arrays["actions"]
         terminated = _flags(arrays, "terminals")

@@ -116,7 +116,7 @@ def _spread(
 ) -> Iterator[tuple[str, Array]]:
     for name, column in zip(names or [prefix], values.reshape(len(values), -1).T, strict=True):
         # A default name such as observation[0] already says what it is.
-        unnamed = re.fullmatch(r"(?:(?:next_)?observation|action)(\[[\d,]+\])?", name)
+        unnamed = re.fullmatch(prefix.removeprefix("next_") + r"(\[[\d,]+\])?", name)
         yield prefix + (unnamed[1] or "") if unnamed else f"{prefix}.{name}", column
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -18,7 +19,7 @@ from postgame.convert.d4rl import open_d4rl
 from postgame.convert.dataset import Dataset
 from postgame.convert.minari import data_folder, open_minari
 from postgame.convert.sb3_models import SavedModel, find_models
-from postgame.errors import InputError
+from postgame.errors import InputError, PostgameWarning, RunExistsError
 from postgame.recorder.recorder import Recorder
 from postgame.run.agreement import PLAYED
 from postgame.run.run import Run, is_run, open_run
@@ -79,6 +80,15 @@ def import_run(
         )
     if saved and find_spec("stable_baselines3") is None:
         raise InputError("Saved models need stable-baselines3. Install postgame's sb3 extra.")
+    doubtful = any(one.was_normalised is None and one.normaliser is None for one in saved)
+    if doubtful and normalizer is None:
+        warnings.warn(
+            f"There is no VecNormalize file for {zips}, and an off-policy model's zip does not say "
+            "whether it had one. If it had, the run explains another policy: import it again with "
+            "--normalizer FILE. If not, --normalizer none says so.",
+            PostgameWarning,
+            stacklevel=2,
+        )
     options = {"feature_names": feature_names} | _described(saved)
     if dataset is not None:
         _copy(_settled(dataset, saved, env), saved, run, options, report)
@@ -108,6 +118,8 @@ def _dataset(path: Path, episode_length: int | None) -> Dataset | None:
 
 def _described(saved: Sequence[SavedModel]) -> dict[str, Any]:
     config = saved[-1].config if saved else {}
+    if saved and saved[-1].normaliser is not None:
+        config["normalizer"] = saved[-1].normaliser.name
     return {"config": config, "gamma": config.get("gamma")}
 
 
@@ -128,7 +140,10 @@ def _settled(dataset: Dataset, saved: Sequence[SavedModel], env: str | None) -> 
 
 @contextmanager
 def _recording(run: Location, **options: Any) -> Iterator[Recorder]:
-    recorder = Recorder(run, strict=True, **options)
+    try:
+        recorder = Recorder(run, strict=True, **options)
+    except RunExistsError as error:
+        raise RunExistsError(f"{run} already exists. Choose another path, or delete it.") from error
     try:
         yield recorder
         recorder.close()

@@ -7,6 +7,8 @@ import os
 import pickle
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from postgame.convert.dataset import reading
 from postgame.errors import InputError, UnsupportedError
 from postgame.store.documents import count
+from postgame.store.spaces import Space
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import BasePolicy
@@ -47,6 +50,16 @@ class SavedModel:
             if isinstance(value, int | float | str) and key[0] != "_" and key not in _COUNTERS
         }
 
+    @property
+    def was_normalised(self) -> bool | None:
+        """Whether it trained under ``VecNormalize``, or None if the zip does not show it.
+
+        On-policy algorithms keep raw observations only then, and off-policy ones always.
+        """
+        if "gae_lambda" not in self.data or not self.data.get("_last_obs"):
+            return None
+        return bool(self.data.get("_last_original_obs"))
+
     def load(self) -> tuple[BasePolicy, VecNormalize | None]:
         """Unpickle the policy and its normaliser, which runs whatever code the files hold."""
         from stable_baselines3.common.vec_env import VecNormalize
@@ -63,6 +76,13 @@ class SavedModel:
             normaliser = pickle.loads(self.normaliser.read_bytes())
             if not isinstance(normaliser, VecNormalize):
                 raise TypeError(f"it holds a {type(normaliser).__name__}, not a VecNormalize")
+        sizes = [Space.from_gymnasium(x.observation_space).size for x in (policy, normaliser)]
+        if normaliser.norm_obs and sizes[0] != sizes[1]:
+            raise InputError(
+                f"{self.path} sees {sizes[0]} numbers, but {self.normaliser} normalises "
+                f"{sizes[1]}. It belongs to another model, or frames were stacked after "
+                "VecNormalize, which an import cannot redo. RecordCallback records such training."
+            )
         return policy, normaliser
 
     def _policy(self) -> BasePolicy:
@@ -98,10 +118,17 @@ def find_models(source: Path, normalizer: str | os.PathLike[str] | None) -> list
     if normalizer is not None:
         chosen = None if str(normalizer).lower() == "none" else Path(normalizer)
         return [replace(model, normaliser=chosen) for model in models]
-    # RL Zoo keeps its file one folder down.
-    pickles = [*folder.glob("*.pkl"), *folder.glob("*/*.pkl")]
-    found = sorted(path for path in pickles if _NORMALISER.search(path.name))
-    return [replace(model, normaliser=_normaliser(model, models[-1], found)) for model in models]
+    # RL Zoo keeps its file one folder down, beside its config.
+    places = [folder, *(config.parent for config in folder.glob("*/config.yml"))]
+    found = sorted(p for place in places for p in place.glob("*.pkl") if _NORMALISER.search(p.name))
+    last = max(model.n_steps for model in [*models, *(_neighbours(folder) if found else ())])
+    return [replace(model, normaliser=_normaliser(model, last, found)) for model in models]
+
+
+def _neighbours(folder: Path) -> Iterator[SavedModel]:
+    for path in folder.glob("[!.]*.zip"):
+        with suppress(InputError):
+            yield _read(path)
 
 
 def _read(path: Path) -> SavedModel:
@@ -112,17 +139,17 @@ def _read(path: Path) -> SavedModel:
         return SavedModel(path, data)
 
 
-def _normaliser(model: SavedModel, last: SavedModel, found: list[Path]) -> Path | None:
+def _normaliser(model: SavedModel, last_step: int, found: list[Path]) -> Path | None:
     """The statistics of this model's own moment. Those of another would give another policy."""
+    if model.was_normalised is False:
+        return None
     own = re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", model.path.name)
     if model.path.with_name(own) in found:
         return model.path.with_name(own)
     unnumbered = [path for path in found if not path.stem.endswith("_steps")]
-    if len(unnumbered) == 1 and model.n_steps == last.n_steps:
+    if len(unnumbered) == 1 and model.n_steps == last_step:
         return unnumbered[0]
-    # On-policy algorithms keep raw observations only under VecNormalize.
-    normalised = "rollout_buffer_class" in model.data and model.data.get("_last_original_obs")
-    if found or normalised:
+    if found or model.was_normalised:
         raise InputError(
             f"{model.path} was trained under VecNormalize, it seems, but no file has the "
             "statistics of its step. Name one for all models with --normalizer FILE, or pass "

@@ -52,6 +52,15 @@ class Agent:
                 f"{self.saved.path} sees {ours} and acts in {own}, but these states have {theirs} "
                 f"and {other}. Use the environment that it was trained in, with its wrappers."
             )
+        if own.kind == "box":
+            bounds = np.array([own.bounds, other.bounds])
+            if np.isfinite(bounds).all() and not np.allclose(*bounds):
+                low, high = bounds[:, 0].min(axis=-1), bounds[:, 1].max(axis=-1)
+                raise InputError(
+                    f"{self.saved.path} acts from {low[0]} to {high[0]}, but this environment "
+                    f"from {low[1]} to {high[1]}. Use the one that it was trained in, with its "
+                    "wrappers, such as RescaleAction."
+                )
 
     def snapshots(
         self, signature: Signature, observations: Nested, actions: Array

@@ -26,8 +26,9 @@ _NEEDED = ("add", "sample", "size", "_get_samples", "buffer_size", "n_envs", "po
 _HINDSIGHT = ("_get_real_samples", "_get_virtual_samples")
 _LEDGER = "_postgame_steps"
 _SIZE_EVERY = 64
+_N_RECENT, _N_STRIKES = 32, 3
 _N_CHECKED = 16
-"""How many updates have the slots that we inferred compared with the batch that came back."""
+"""How many adds are compared with the recorded steps, and updates with the batch that came back."""
 
 
 def watch(recorder: Recorder, buffer: Any) -> Callable[[], None]:
@@ -51,7 +52,9 @@ class _Watcher:
     def __init__(self, recorder: Recorder, buffer: Any) -> None:
         self._recorder, self._buffer = recorder, buffer
         self._add, self._sample = buffer.add, buffer.sample
+        self._n_resumes = len(recorder._intake.scribe.writer.state.resumes)
         self._steps = self._known_steps()
+        self._n_adds = self._n_out_of_step = 0
         self._n_steps_at_add = -1
         self._drawn: list[tuple[Array, Array | int]] = []
         self._n_updates = 0
@@ -73,13 +76,16 @@ class _Watcher:
     def _ledger(self) -> dict[str, Any]:
         """What lets a resumed run tell which steps a saved or reused buffer holds."""
         ledger = {"run": self._recorder.id, "contents": self._checksum(), "steps": self._steps}
-        return {_LEDGER: ledger}
+        return {_LEDGER: {**ledger, "n_resumes": self._n_resumes}}
 
     def _known_steps(self) -> Array:
         """The recorded step in each slot, as (row, env); -1 where there is none."""
         ledger = getattr(self._buffer, _LEDGER, None)
         if ledger and ledger["run"] == self._recorder.id and ledger["contents"] == self._checksum():
-            return np.where(ledger["steps"] < self._recorder.n_steps, ledger["steps"], -1)
+            # A later resume may have abandoned steps, whose numbers now belong to others.
+            later = self._recorder._intake.scribe.writer.state.resumes[ledger["n_resumes"] :]
+            end = min([self._recorder.n_steps, *(resume.step for resume in later)])
+            return np.where(ledger["steps"] < end, ledger["steps"], -1)
         return np.full((self._buffer.buffer_size, self._buffer.n_envs), -1, dtype=np.int64)
 
     def _checksum(self) -> int:
@@ -96,10 +102,33 @@ class _Watcher:
             self._steps[(row + np.arange(n_rows)) % buffer.buffer_size] = -1
         elif len(steps) == buffer.n_envs:
             self._steps[row] = steps
+            if self._n_adds < _N_CHECKED:
+                self._check_timing(row, int(steps[0]))
         else:
             self._give_up(f"it has {buffer.n_envs} environments and the run has {len(steps)}")
         self._n_steps_at_add = n_steps
         return result
+
+    def _check_timing(self, row: int, step: int) -> None:
+        """Give up on a buffer that keeps being given another observation than the latest step's."""
+        self._n_adds += 1
+        ring, stored = (
+            self._recorder._intake.scribe.ring,
+            getattr(self._buffer, "observations", None),
+        )
+        if ring is None or ring.space.children or step < 0 or not isinstance(stored, np.ndarray):
+            return
+        observation = stored[row][0].ravel()
+        rows = np.arange(step, max(-1, step - _N_RECENT * self._buffer.n_envs), -1) % ring.capacity
+        before, after = ring.observations[0].array, ring.next_observations[0].array
+        if observation.size != before[0].size:
+            return
+        # An observation that matches no recorded one was processed, and tells nothing.
+        recent = [after[rows[0]], *(before[other] for other in rows)]
+        matches = [np.array_equal(observation, other.ravel()) for other in recent]
+        self._n_out_of_step = self._n_out_of_step + 1 if any(matches) and not matches[1] else 0
+        if self._n_out_of_step == _N_STRIKES:
+            self._give_up("buffer.add is not given the transition that was recorded last")
 
     def _on_rows(
         self, get_samples: Callable[..., Any], batch_inds: Array, *args: Any, **kw: Any

@@ -25,7 +25,7 @@ _OBSERVATIONS = {
     "ScaledFloatFrame": "rescaled",
     "TransformObservation": "transformed",
 }
-_STATISTICS = ("RecordEpisodeStatistics", "Monitor", "VecMonitor")
+STATISTICS = ("RecordEpisodeStatistics", "Monitor", "VecMonitor")
 
 
 def units_from_names(names: Iterable[str]) -> Units:
@@ -38,7 +38,7 @@ def units_from_names(names: Iterable[str]) -> Units:
             observations.append(_OBSERVATIONS[name])
         if name in _REWARDS:
             rewards.append(_REWARDS[name])
-        if name in _STATISTICS:
+        if name in STATISTICS:
             score = list(rewards)
     return Units(*(tuple(dict.fromkeys(words)) for words in (observations, rewards, score)))
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from postgame import Recorder, analysis, open_run
+from postgame import PostgameWarning, Recorder, analysis, open_run
 from tests.batch import plugins
-from tests.builders import record_module
+from tests.builders import record_module, record_run
 from tests.commands import ROOT, fails, succeeds
 from tests.policy.networks import mlp, normal
 
@@ -214,3 +214,15 @@ def test_a_run_of_format_1_opens_and_is_analysed_in_its_zip(tmp_path):
     assert {"pdp", "ale", "shap", "surrogate", "replay"} <= set(
         analysis.load_results(tmp_path)["tasks"]["method"]
     )
+
+
+def test_a_run_and_its_packed_copy_count_once(tmp_path):
+    for seed in range(4):
+        record_run(tmp_path / f"runs/{seed}.zarr", config={"capacity": seed % 2, "seed": seed})
+    succeeds("pack", tmp_path / "runs/0.zarr")
+    with pytest.warns(PostgameWarning, match="0.zarr.zip, a copy of"):
+        analysis.analyze(tmp_path / "runs", out=tmp_path / "out", methods="pdp", checkpoints="last")
+    assert len(analysis.load_results(tmp_path / "out")["runs"]) == 4
+    result = analysis.sweep(tmp_path / "runs", factor="capacity")
+    assert len(result.runs) == 4
+    assert "Left out copies of other runs: 0.zarr.zip." in result.warnings

@@ -187,3 +187,12 @@ def test_frames_export_to_parquet_as_arrays(tmp_path):
     table = pl.read_parquet(export_run(tmp_path / "run", tmp_path / "steps.parquet"))
     np.testing.assert_array_equal(table["next_observation"].to_numpy(), frames[1:])
     assert {"action[0]", "action[1]"} <= set(table.columns)
+
+
+def test_a_dict_key_named_action_keeps_its_own_parquet_column(tmp_path):
+    observation = {"observation": np.array([1.0]), "action": np.array([30.0])}
+    with Recorder(tmp_path / "run") as recorder:
+        recorder.add(observation, np.array([5.0]), 0.0, observation, True, False)
+    table = pl.read_parquet(export_run(tmp_path / "run", tmp_path / "steps.parquet"))
+    values = table.select("^(observation|action).*$").row(0)
+    assert sorted(values) == [1, 5, 30]

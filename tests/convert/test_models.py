@@ -14,7 +14,9 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
+from postgame import PostgameWarning
 from postgame.convert import import_run
+from postgame.errors import InputError
 from postgame.run.agreement import agreement
 from tests.commands import fails, succeeds
 
@@ -79,7 +81,9 @@ def test_a_schedule_that_cannot_be_unpickled_is_no_obstacle(tmp_path):
     broken = with_pickle(
         tmp_path / "whole.zip", tmp_path / "broken.zip", "lr_schedule", b"cgone\nf\n."
     )
-    run = import_run(broken, tmp_path / "run", trust=True, env="Pendulum-v1", n_steps=20)
+    run = import_run(
+        broken, tmp_path / "run", trust=True, env="Pendulum-v1", n_steps=20, normalizer="none"
+    )
     expected = model.predict(run.states(), deterministic=True)[0]
     np.testing.assert_allclose(run.policy().act(run.states()), expected, atol=1e-6)
     assert run.heads == ("action", "critic")
@@ -125,3 +129,39 @@ def test_an_atari_model_gets_its_wrappers(tmp_path):
     assert run.states().shape == (10, 84, 84, 4)
     assert run.policy().output_names[:2] == ("NOOP", "FIRE")
     np.testing.assert_array_equal(run.policy().act(run.states()), run.actions[:])
+
+
+def small_sac(env):
+    return SAC("MlpPolicy", env, buffer_size=10, policy_kwargs={"net_arch": [8]}).learn(4)
+
+
+def test_an_off_policy_model_without_statistics_is_imported_with_a_warning(tmp_path):
+    small_sac(VecNormalize(make_vec_env("Pendulum-v1"))).save(tmp_path / "sac.zip")
+    with pytest.warns(PostgameWarning, match="does not say whether it had one"):
+        import_run(tmp_path / "sac.zip", tmp_path / "run", trust=True, env="Pendulum-v1", n_steps=5)
+
+
+def test_statistics_of_another_model_or_moment_are_not_used(folder, tmp_path):
+    shutil.copy(folder / "rl_model_vecnormalize_128_steps.pkl", tmp_path / "vecnormalize.pkl")
+    plain = PPO("MlpPolicy", "Pendulum-v1", n_steps=64, n_epochs=1).learn(64)
+    plain.save(tmp_path / "plain.zip")
+    options = {"trust": True, "env": "Pendulum-v1", "n_steps": 5}
+    run = import_run(tmp_path / "plain.zip", tmp_path / "plain", **options)
+    expected = plain.predict(run.states(), deterministic=True)[0]
+    np.testing.assert_allclose(run.policy().act(run.states()), expected, atol=1e-6)
+
+    early, late = (shutil.copy(folder / f"rl_model_{n}_steps.zip", tmp_path) for n in STEPS)
+    with pytest.raises(InputError, match="statistics of its step"):
+        import_run(early, tmp_path / "early", **options)
+    assert import_run(late, tmp_path / "late", **options).config["normalizer"] == "vecnormalize.pkl"
+
+
+def test_wrappers_that_an_import_cannot_redo_are_refused(tmp_path):
+    command = "import", tmp_path / "sac.zip", tmp_path / "run", "--trust", "--env", "Pendulum-v1"
+    small_sac(gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1)).save(tmp_path / "sac.zip")
+    assert "acts from -1.0 to 1.0" in fails(*command, "--normalizer", "none")
+
+    normaliser = VecNormalize(make_vec_env("Pendulum-v1"))
+    small_sac(VecFrameStack(normaliser, 2)).save(tmp_path / "sac.zip")
+    normaliser.save(tmp_path / "vecnormalize.pkl")
+    assert "stacked after" in fails(*command)

@@ -3,15 +3,19 @@
 import json
 import pickle
 import zipfile
+from contextlib import closing, nullcontext
 
 import numpy as np
+import polars as pl
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EveryNTimesteps
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
 import postgame
@@ -221,3 +225,52 @@ def test_bad_options_are_refused_before_anything_is_written(path, tmp_path):
     with pytest.raises(InputError, match="several RecordCallbacks"):
         record(small(DQN, Noise()), path, callbacks=[RecordCallback(tmp_path / "other.zarr")])
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("stacked", [True, False])
+def test_an_evaluation_between_two_learn_calls_links_no_episodes(stacked, path):
+    makers = [lambda: Monitor(CounterEnv(10))]
+    env = VecFrameStack(DummyVecEnv(makers), 2) if stacked else SubprocVecEnv(makers, "fork")
+    with closing(env):
+        model, callback = small(PPO, env), RecordCallback(path)
+        model.learn(16, callback=callback)
+        evaluate_policy(model, env, 3)
+        model.learn(16, callback=callback, reset_num_timesteps=False)
+    run = postgame.open_run(path)
+    assert len(run) == (32 if stacked else 31)
+    moves = run.next_observations[:][:, -3:] - run.observations[:][:, -3:]
+    assert (moves == [0, 0, 1]).all()
+    assert set(run.episodes.filter("complete")["length"]) == {10}
+
+
+def test_a_buffer_saved_in_an_abandoned_tail_never_names_other_steps(path, tmp_path):
+    model = small(SAC, Noise(action_space=spaces.Box(-1, 1, (1,))))
+    callback, saved, buffer = RecordCallback(path), tmp_path / "model.zip", tmp_path / "buffer.pkl"
+    model.learn(20, callback=callback).save(saved)
+    model.learn(20, callback=callback, reset_num_timesteps=False).save_replay_buffer(buffer)
+    for _ in range(2):
+        model = SAC.load(saved, model.get_env())
+        model.load_replay_buffer(buffer)
+        model.learn(32, callback=RecordCallback(path, resume=True), reset_num_timesteps=False)
+        model.save(saved)
+    drawn = postgame.open_run(path).replay.filter(pl.col("step") > 52)["sampled"]
+    assert (drawn == -1).any()
+    assert not drawn.is_between(20, 51).any()
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+def test_a_buffer_that_is_filled_through_a_queue_is_not_logged(lag, path):
+    env, rows = Noise(), []
+    buffer = ReplayBuffer(50, env.observation_space, env.action_space, "cpu")
+    expectation = pytest.warns(PostgameWarning, match="recorded last") if lag else nullcontext()
+    with postgame.Recorder(path) as rec, expectation:
+        env = rec.wrap(env)
+        rec.watch_replay(buffer)
+        observation = env.reset(seed=0)[0]
+        for step in range(9):
+            rows.append((observation, observation := env.step(0)[0]))
+            if step >= lag:
+                buffer.add(*rows[step - lag], np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+        buffer.sample(4)
+    assert len(postgame.open_run(path).replay) == (0 if lag else 4)

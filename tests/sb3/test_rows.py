@@ -12,7 +12,12 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+)
 
 from tests.builders import CounterEnv
 from tests.sb3.envs import Each, Noise, record, small, vector
@@ -159,3 +164,24 @@ def test_a_game_of_three_lives_scores_sixty(monitor_inside, path):
     assert run.episodes["score"].to_list() == [None, None, 60] * 2
     assert "clipped" in run.units.rewards
     assert run.units.score == ()
+
+
+def test_games_are_scored_without_a_monitor_and_never_in_part(path):
+    model = small(PPO, vector(ClipRewardEnv(EpisodicLifeEnv(ThreeLives()))), n_steps=10)
+    for _ in range(2):  # The second reset only goes on to the next life.
+        run = record(model, path, 10, resume=True)
+    assert set(run.episodes["score"]) == {None, 60}
+
+
+@pytest.mark.filterwarnings("ignore:Observations are recorded after")
+def test_a_wrapper_around_the_normaliser_leaves_the_trained_rewards_unknown(path):
+    class Tenfold(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            observations, rewards, *rest = self.venv.step_wait()
+            return observations, 10 * rewards, *rest
+
+    env = Tenfold(VecNormalize(vector(Noise()), norm_reward=False))
+    assert record(small(PPO, env), path).reward_scale is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import polars as pl
 from postgame.analysis._arguments import check_count
 from postgame.analysis._batch import executors
 from postgame.analysis._batch.catalogue import OVERVIEW, Method, find, installed_names
+from postgame.analysis._batch.identity import copies
 from postgame.analysis._batch.manifest import Entry, Manifest
 from postgame.analysis._batch.merge import merge
 from postgame.analysis._batch.plan import Request, name_runs, plan_run, still_valid
@@ -21,7 +23,7 @@ from postgame.analysis._batch.selection import find_runs
 from postgame.analysis._batch.settings import resolve
 from postgame.analysis._batch.task import Task
 from postgame.analysis._locations import Folder, check_outside_runs
-from postgame.errors import InputError, PostgameError
+from postgame.errors import InputError, PostgameError, PostgameWarning
 from postgame.run.run import Run, open_run
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -174,6 +176,9 @@ def _plan(
             runs[location] = open_run(location)
         except (PostgameError, OSError) as error:
             refused[location] = error
+    for copy, original in copies(runs).items():
+        del runs[copy]
+        warnings.warn(f"Left out {copy}, a copy of {original}.", PostgameWarning, stacklevel=3)
     planned, opened = [], {}
     for location, name in name_runs(runs, before.entries).items():
         try:

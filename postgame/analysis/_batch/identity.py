@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 
 from postgame.run.run import Run
 
@@ -16,6 +17,14 @@ def digest(*parts: object) -> str:
 def lineage(run: Run) -> str:
     """Stays the same while a run only grows."""
     return digest(run.id, [resume.id for resume in run.store.commit.resumes])
+
+
+def copies(runs: Mapping[str, Run]) -> dict[str, str]:
+    """The runs that repeat another, as a packed one does, each with the longest that it repeats."""
+    kept: dict[str, str] = {}
+    for name in sorted(runs, key=lambda name: -len(runs[name])):
+        kept.setdefault(lineage(runs[name]), name)
+    return {name: kept[lineage(run)] for name, run in runs.items() if kept[lineage(run)] != name}
 
 
 def extent(run: Run) -> str:

@@ -83,6 +83,7 @@ class Log:
     has_lengths: bool = False
     n_empty: int = 0
     n_missed: int = 0
+    lineage: str | None = None
     finished: bool | None = None
     config: Mapping[str, object] = field(default_factory=dict)
     buffer: Buffer | None = None

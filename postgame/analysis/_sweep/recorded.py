@@ -7,6 +7,7 @@ import math
 import numpy as np
 import polars as pl
 
+from postgame.analysis._batch.identity import lineage
 from postgame.analysis._sweep import labels
 from postgame.analysis._sweep.log import Buffer, Log, Spans
 from postgame.analysis._sweep.options import Fields
@@ -42,6 +43,7 @@ def read_run(run: Run, name: str, fields: Fields) -> Log:
         spans=spans.take(known),
         has_lengths=True,
         n_empty=int((~known).sum()),
+        lineage=lineage(run),
         finished=run.finished,
         config=config,
         buffer=_buffer(run, config),

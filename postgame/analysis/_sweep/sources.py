@@ -68,7 +68,17 @@ def read_sources(
         logs += _blocked(_read(item, name, fields, cautions), stem, fields)
         if len(logs) > tables.MAX_RUNS:
             raise InputError(f"The sources hold over {tables.MAX_RUNS:,} runs. Compare fewer.")
-    return logs
+    return _without_copies(logs, cautions)
+
+
+def _without_copies(logs: list[Log], cautions: list[str]) -> list[Log]:
+    """Of a recorded run and its copies, such as a packed one, the one that got furthest."""
+    ranked = sorted(logs, key=lambda log: (not log.finished, -len(log.values)))
+    best = {log.lineage: log for log in reversed(ranked)}
+    copies = [log for log in logs if log.lineage and best[log.lineage] is not log]
+    if copies:
+        cautions.append(f"Left out copies of other runs: {listed(log.name for log in copies)}.")
+    return [log for log in logs if not log.lineage or best[log.lineage] is log]
 
 
 def _blocked(logs: list[Log], file: str, fields: Fields) -> list[Log]:

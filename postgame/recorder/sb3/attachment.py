@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -83,6 +84,7 @@ class Attachment:
         self._stack.callback(_attached.pop, base)
         tap = Tap(layers, recorder, self._position(reset))
         _left_at[base] = self._bookmark, tap.position
+        self._stack.callback(lambda: setattr(tap.position, "footprints", layers.footprints))
         tap.attach(self._stack, tally=self._describe())
         LogWriter(recorder).attach(self._stack, model.logger, root)
         self._follow_callbacks(root, tap)
@@ -105,21 +107,31 @@ class Attachment:
         """Where the environments stand. Episodes carry on if that is where recording left them."""
         layers = self._layers
         observations = layers.current_observations(self._model)
+        bookmark, left = _left_at.get(layers.below[-1], (None, None))
         if reset:
-            return Position.arrived(observations, np.ones(layers.below[0].num_envs, dtype=bool))
-        bookmark, position = _left_at.get(layers.below[-1], (None, None))
-        if position is not None and bookmark == self._bookmark and position.holds(observations):
+            position = Position.arrived(observations, np.ones(layers.below[0].num_envs, dtype=bool))
+            if left is not None and "per life" in layers.units.rewards:
+                position.scores = [np.nan] * len(position.scores)  # The game may have gone on.
             return position
-        return Position.arrived(observations, layers.at_episode_starts(self._model))
+        position = Position.arrived(observations, layers.at_episode_starts(self._model))
+        if left is not None:
+            moved = any(map(operator.is_not, left.footprints, layers.footprints))
+            holds = left.holds(observations)
+            if holds and not moved and bookmark == self._bookmark:
+                return left
+            # The model's last observation misses steps that others took, as in an evaluation.
+            position.stale = moved == holds and not layers.knows_observations
+        return position
 
     def _describe(self) -> bool:
         """Tell the run its units. Returns whether the scores have to be counted from scratch."""
-        units = self._layers.units
-        tally = bool(units.score) and isinstance(self._layers.below[-1], DummyVecEnv)
+        layers, units = self._layers, self._layers.units
+        altered = units.score if layers.reports_scores else units.rewards
+        tally = bool(altered) and isinstance(layers.below[-1], DummyVecEnv)
         self.recorder.describe(
             units=replace(units, score=()) if tally else units,
             gamma=getattr(self._model, "gamma", None),
-            reward_scale=None if units.agent_rewards else 1.0,
+            reward_scale=None if units.agent_rewards or layers.hides_rewards else 1.0,
         )
         return tally
 

@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from postgame.recorder.units import units_from_names, wrapper_names
+from postgame.recorder.units import STATISTICS, units_from_names, wrapper_names
 from postgame.store.description import Units
 from postgame.store.spaces import Array, Nested
 
@@ -120,6 +120,31 @@ class Layers:
             agent_rewards=normalised(self.above + self.below, "norm_reward"),
         )
 
+    @property
+    def reports_scores(self) -> bool:
+        """Whether a monitor at or below the recorded layer does."""
+        return any(name in STATISTICS for name in self._names)
+
+    @property
+    def hides_rewards(self) -> bool:
+        """Whether a wrapper may change rewards after the buried normaliser, where we read them."""
+        if self.buried_normaliser is None:
+            return False
+        between = self.below[: self.below.index(self.buried_normaliser)]
+        return any(type(layer) not in (*_PASSED, vec_env.VecFrameStack) for layer in between)
+
+    @property
+    def footprints(self) -> list[object]:
+        """Objects of which each step and each reset replaces at least one."""
+        base = self.below[-1]
+        return [getattr(base, "actions", None), base.reset_infos, *base.reset_infos]
+
+    @property
+    def knows_observations(self) -> bool:
+        """Whether `current_observations` comes from the environment, not from the model."""
+        normalised = any(isinstance(wrapper, VecNormalize) for wrapper in self.above)
+        return normalised or type(self.below[0]) in (DummyVecEnv, vec_env.VecFrameStack)
+
     def at_episode_starts(self, model: BaseAlgorithm) -> Array:
         """Which environments are known to be at the start of an episode, when ``learn`` begins."""
         base = self.below[-1]
@@ -134,6 +159,13 @@ class Layers:
         layer = self.below[0]
         if type(layer) is DummyVecEnv:
             return layer._obs_from_buf()
+        if type(layer) is vec_env.VecFrameStack:
+            stacks = layer.stacked_obs
+            if isinstance(self.observation_space, spaces.Dict):
+                return {
+                    key: one.stacked_obs for key, one in stacks.sub_stacked_observations.items()
+                }
+            return stacks.stacked_obs
         observations: Any = model._last_obs
         for wrapper in self.above:
             if isinstance(wrapper, VecNormalize):

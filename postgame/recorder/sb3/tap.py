@@ -7,6 +7,7 @@ by then, and the statistics that the policy acted under have moved on.
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -39,12 +40,18 @@ class Position:
         Whether they came here by other steps than the recorded ones, or by a reset.
     scores
         What each has scored in its current game, where we count that ourselves.
+    stale
+        Whether ``observations`` are out of date, so that the next step cannot be recorded.
+    footprints
+        `Layers.footprints` when recording stopped here.
     """
 
     observations: Nested
     at_start: Array
     jumped: bool
     scores: list[float]
+    stale: bool = False
+    footprints: Sequence[object] = ()
 
     @classmethod
     def arrived(cls, observations: Nested, at_start: Array) -> Position:
@@ -96,7 +103,7 @@ class Tap:
         observations = self._reset()
         position = self.position
         position.observations, position.jumped = _rows(observations), True
-        position.at_start = np.ones_like(position.at_start)
+        position.at_start, position.stale = np.ones_like(position.at_start), False
         self._drop_scores()
         return observations
 
@@ -117,7 +124,8 @@ class Tap:
         # Until all the rows are in, an interruption would leave a gap.
         position.at_start, position.jumped = dones, True
         packed, self._packed = self._packed, b""
-        if self.paused:  # A callback is playing in the training environment.
+        if self.paused or position.stale:  # A callback plays, or played, in this environment.
+            position.stale = False
             self._drop_scores()
             return result
         packing, actions = self._packing, self._actions
