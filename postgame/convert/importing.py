@@ -80,7 +80,7 @@ def import_run(
         )
     if saved and find_spec("stable_baselines3") is None:
         raise InputError("Saved models need stable-baselines3. Install postgame's sb3 extra.")
-    doubtful = any(one.was_normalised is None and one.normaliser is None for one in saved)
+    doubtful = any(one.may_lack_normaliser for one in saved)
     if doubtful and normalizer is None:
         warnings.warn(
             f"There is no VecNormalize file for {zips}, and an off-policy model's zip does not say "

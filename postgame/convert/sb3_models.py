@@ -60,6 +60,12 @@ class SavedModel:
             return None
         return bool(self.data.get("_last_original_obs"))
 
+    @property
+    def may_lack_normaliser(self) -> bool:
+        """Whether observations may have been normalised. Frames would no longer be bytes."""
+        sees_bytes = self.data.get("observation_space", {}).get("dtype") == "uint8"
+        return self.normaliser is None and self.was_normalised is None and not sees_bytes
+
     def load(self) -> tuple[BasePolicy, VecNormalize | None]:
         """Unpickle the policy and its normaliser, which runs whatever code the files hold."""
         from stable_baselines3.common.vec_env import VecNormalize

@@ -113,6 +113,7 @@ def test_missing_statistics_and_a_wrong_environment_are_refused(folder, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.filterwarnings("error:There is no VecNormalize")
 def test_an_atari_model_gets_its_wrappers(tmp_path):
     gym.register_envs(ale_py)
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4"), 4)
@@ -162,6 +163,6 @@ def test_wrappers_that_an_import_cannot_redo_are_refused(tmp_path):
     assert "acts from -1.0 to 1.0" in fails(*command, "--normalizer", "none")
 
     normaliser = VecNormalize(make_vec_env("Pendulum-v1"))
-    small_sac(VecFrameStack(normaliser, 2)).save(tmp_path / "sac.zip")
+    PPO("MlpPolicy", VecFrameStack(normaliser, 2)).save(tmp_path / "sac.zip")
     normaliser.save(tmp_path / "vecnormalize.pkl")
     assert "stacked after" in fails(*command)

@@ -167,13 +167,14 @@ def test_a_game_of_three_lives_scores_sixty(monitor_inside, path):
 
 
 def test_games_are_scored_without_a_monitor_and_never_in_part(path):
-    model = small(PPO, vector(ClipRewardEnv(EpisodicLifeEnv(ThreeLives()))), n_steps=10)
+    model = small(
+        PPO, vector(ClipRewardEnv(EpisodicLifeEnv(ThreeLives()))), n_steps=10, batch_size=10
+    )
     for _ in range(2):  # The second reset only goes on to the next life.
         run = record(model, path, 10, resume=True)
     assert set(run.episodes["score"]) == {None, 60}
 
 
-@pytest.mark.filterwarnings("ignore:Observations are recorded after")
 def test_a_wrapper_around_the_normaliser_leaves_the_trained_rewards_unknown(path):
     class Tenfold(VecEnvWrapper):
         def reset(self):
@@ -183,5 +184,5 @@ def test_a_wrapper_around_the_normaliser_leaves_the_trained_rewards_unknown(path
             observations, rewards, *rest = self.venv.step_wait()
             return observations, 10 * rewards, *rest
 
-    env = Tenfold(VecNormalize(vector(Noise()), norm_reward=False))
+    env = Tenfold(VecNormalize(vector(Noise()), norm_obs=False, norm_reward=False))
     assert record(small(PPO, env), path).reward_scale is None
