@@ -7,6 +7,7 @@ import scikit_posthocs
 from scipy import stats
 
 from postgame import PostgameWarning, analysis
+from postgame.analysis._sweep import power
 from postgame.errors import InputError
 from tests.sweep.makers import episodes, games, scores_of, sweep, table, warned
 
@@ -154,6 +155,10 @@ def test_games_without_variation_are_no_variation_too():
 
 def test_three_seeds_cannot_judge_normality_and_say_what_could_be_detected():
     scores = {"1k": [10, 12, 14], "10k": [11, 13, 15], "1M": [12, 14, 16]}
+    ranked = sweep(table(scores))
+    assert ranked.omnibus.test == "Kruskal-Wallis"
+    assert "would often miss one level that differs, by however much" in ranked.finding
+    scores = {"1k": [11, 12, 13], "10k": [11, 13, 15], "1M": [14 - 7**0.5, 14, 14 + 7**0.5]}
     result = sweep(table(scores))
     assert "With 3 runs in a level, normality cannot be judged" in result.finding
     assert f"differs from the rest by about {result.omnibus.detectable:.3g}" in result.finding
@@ -286,3 +291,19 @@ def test_one_level_or_a_continuous_factor_is_refused():
         sweep(table({"1k": [1, 2]}))
     with pytest.raises(InputError, match="51 different values"):
         sweep(table({str(level): [1] for level in range(51)}))
+
+
+def test_what_a_test_of_ranks_could_detect_holds_for_that_test():
+    rng = np.random.default_rng(1)
+    noise = rng.normal(size=(4, 3000, 8))
+    shift = np.array([1, 0, 0, 0])[:, None, None]
+    p = stats.friedmanchisquare(*(noise + shift * power.for_friedman(8, 4, 0.05)), axis=-1).pvalue
+    assert np.mean(p < 0.05) == pytest.approx(0.8, abs=0.03)
+    p = stats.kruskal(*(noise + shift * power.for_kruskal((8,) * 4, 0.05)), axis=-1).pvalue
+    assert np.mean(p < 0.05) == pytest.approx(0.8, abs=0.03)
+
+    three = games({game: {level: [rng.normal()] for level in range(4)} for game in "abc"})
+    assert sweep(three).omnibus.detectable is None
+    assert "would often miss" in sweep(three).finding
+    with pytest.raises(InputError, match="share of each game's range"):
+        sweep(three, margin=25)

@@ -155,3 +155,32 @@ def test_missing_and_empty_sources(tmp_path):
         sweep(tmp_path / "none.csv")
     with pytest.raises(InputError, match="holds no recorded run, Monitor file, CSV or Parquet"):
         sweep(tmp_path)
+
+
+def test_an_unused_column_that_looks_like_a_setting_is_named(tmp_path):
+    one = FRAME.drop("episode")
+    both = pl.concat(one.with_columns(algo=pl.lit(name)) for name in ("dqn", "ddqn"))
+    assert warned(read(tmp_path, both.write_csv()), "'algo' were merged")
+    apart = both.with_columns(seed=pl.format("{}{}", "algo", "seed"))
+    assert warned(sweep(apart), "differ in 'algo'")
+    measured = both.drop("algo").with_columns(won=pl.int_range(pl.len()) // 2 % 2, note=1)
+    assert not warned(sweep(measured), "won")
+
+
+def test_runs_named_1_1_and_1_10_are_two(tmp_path):
+    rows = (f"{level},{run},{len(run)}\n" for level in (1, 2) for run in ("1.1", "1.10"))
+    assert len(read(tmp_path, "capacity,run,score\n" + "".join(rows)).runs) == 4
+
+
+@pytest.mark.parametrize("n_good", [10, 100])
+def test_good_runs_are_not_dropped_or_cut_short_in_silence(n_good):
+    sizes = {"500": (100, 20), "1k": (100, 20), "1M": (n_good, 200)}
+    rows = [
+        (level, seed, length, length + seed)
+        for level, (n, length) in sizes.items()
+        for seed in range(3)
+        for _ in range(n)
+    ]
+    result = sweep(pl.DataFrame(rows, ["capacity", "seed", "length", "score"], orient="row"))
+    assert result.baseline == "1M"
+    assert warned(result, "scored only up to there") == (n_good == 100)

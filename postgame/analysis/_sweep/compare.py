@@ -17,7 +17,7 @@ from postgame.analysis._sweep.scores import Cells, Scores, score_runs, tabulate
 from postgame.analysis._sweep.significance import Omnibus
 from postgame.analysis._sweep.sources import Source, read_sources
 from postgame.analysis._sweep.verdict import decide
-from postgame.errors import PostgameWarning
+from postgame.errors import InputError, PostgameWarning
 from postgame.store.spaces import Array
 
 
@@ -95,6 +95,11 @@ def sweep(
     design = arrange(logs, factor, baseline, keep_unfinished, cautions)
     scores = score_runs(design, procedure, cautions)
     cells = tabulate(design, scores.values, cautions)
+    if cells.is_normalised and (procedure.margin or 0) >= 1:
+        raise InputError(
+            f"The margin is {procedure.margin:g}, but across games it is a share of each game's "
+            "range of scores. Pass a number below 1, such as 0.1."
+        )
     cautions += caveats(design, scores, fields, procedure)
     for caution in cautions:
         warnings.warn(caution, PostgameWarning, stacklevel=2)

@@ -150,6 +150,10 @@ def _stopped_early(logs: list[Log]) -> dict[Log, str]:
     Without such a budget a short run proves nothing: good runs have fewer episodes in some games,
     and fewer steps in others.
     """
+    if all(log.spans is not None for log in logs):
+        reaches = [log.reach for log in logs]
+        if min(reaches) >= (1 - _ALIKE) * max(reaches) > 0:
+            return {}
     sizes = np.array([len(log.values) + log.n_empty - log.n_missed for log in logs], float)
     unit, shared = "episode", np.mean(sizes == sizes.max()) > 0.5
     if not shared and all(log.spans is not None for log in logs):

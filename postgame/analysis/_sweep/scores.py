@@ -113,11 +113,15 @@ def rolling_mean(values: Array, window: int | None) -> Array:
 def _check_horizons(design: Design, reaches: Array, horizons: Array, cautions: list[str]) -> None:
     for block, horizon in enumerate(horizons):
         own = np.flatnonzero(design.block_of == block)
-        if horizon < 0.8 * np.median(reaches[own]):
+        levels = design.level_of[own]
+        medians = {level: np.median(reaches[own][levels == level]) for level in np.unique(levels)}
+        furthest = max(medians, key=medians.__getitem__)
+        if horizon < 0.8 * medians[furthest]:
             cautions.append(
                 f"The last score of {design.logs[own[reaches[own].argmin()]].name} is at step "
                 f"{horizon:,.0f}, so the runs beside it are scored only up to there, though half "
-                f"of them reach {np.median(reaches[own]):,.0f}."
+                f"of those at {design.factor} {design.levels[furthest]} reach "
+                f"{medians[furthest]:,.0f}. If the budget was in episodes, pass --score mean."
             )
 
 

@@ -6,16 +6,15 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import stats
 
+from postgame.analysis._sweep import power
 from postgame.analysis._sweep.log import counted
 from postgame.analysis._sweep.options import Procedure
 from postgame.store.spaces import Array
 
-POWER = 0.8
 NO_VARIATION = "no variation"
 NO_TEST = "none"
 
@@ -78,11 +77,14 @@ def compare_groups(groups: Sequence[Array], procedure: Procedure) -> Omnibus:
     )
     normality = _shapiro(residuals, procedure.seed)
     spread = math.sqrt(residuals @ residuals / (n - k))
-    detectable = spread * _detectable(k, n / k, n - k, procedure.alpha) if noun == "run" else None
     rejected = normality is not None and normality < procedure.alpha
     reason = _branch_reason(normality, rejected, can_rank, min(sizes), noun)
     if rejected and can_rank:
-        return _kruskal(groups, reason, procedure, normality, detectable)
+        shift = power.for_kruskal(tuple(sizes), procedure.alpha) if noun == "run" else None
+        if shift is None and noun == "run":
+            reason += " So few runs would often miss one level that differs, by however much."
+        return _kruskal(groups, reason, procedure, normality, shift and spread * shift)
+    detectable = spread * power.for_anova(k, n, procedure.alpha) if noun == "run" else None
     statistic, p = map(float, stats.f_oneway(*groups))
     share = statistic * (k - 1) / (statistic * (k - 1) + n - k)
     return Omnibus("ANOVA", reason, statistic, p, n, share, "η²", "Tukey", normality, detectable)
@@ -134,18 +136,6 @@ def _smallest_rank_p(sizes: list[int]) -> float:
     return math.exp(ways - math.lgamma(sum(sizes) + 1))
 
 
-@cache
-def _detectable(k: int, n_each: float, df: int, alpha: float) -> float:
-    """In standard deviations, the shift of one level that an F test finds with `POWER`."""
-    critical = stats.f.isf(alpha, k - 1, df)
-
-    def shortfall(noncentrality: float) -> float:
-        return float(stats.ncf.sf(critical, k - 1, df, noncentrality)) - POWER
-
-    noncentrality = optimize.brentq(shortfall, 1e-6, 10 * k * (critical + 10))
-    return math.sqrt(noncentrality * k / (n_each * (k - 1)))
-
-
 def compare_blocks(means: Array, procedure: Procedure) -> Omnibus:
     """Friedman's test on cell means of shape (game, level); for two levels, its exact form."""
     means = _informative(means)
@@ -167,8 +157,10 @@ def compare_blocks(means: Array, procedure: Procedure) -> Omnibus:
         reason += f" So few games cannot give a p below {smallest:.2g}, whatever the scores."
     else:
         residuals = means - means.mean(0) - means.mean(1, keepdims=True) + means.mean()
-        df = (n - 1) * (k - 1)
-        detectable = math.sqrt((residuals**2).sum() / df) * _detectable(k, n, df, procedure.alpha)
+        if shift := power.for_friedman(n, k, procedure.alpha):
+            detectable = shift * math.sqrt((residuals**2).sum() / ((n - 1) * (k - 1)))
+        else:
+            reason += " So few games would often miss one level that differs, by however much."
     return Omnibus(
         test, reason, statistic, float(p), n, concordance, "Kendall's W", post_hoc, None, detectable
     )

@@ -14,8 +14,9 @@ from postgame.analysis._sweep.design import Design
 from postgame.analysis._sweep.estimates import N_RESAMPLES, Estimates, pair_effects, variance
 from postgame.analysis._sweep.log import Log, counted
 from postgame.analysis._sweep.options import Procedure
+from postgame.analysis._sweep.power import POWER
 from postgame.analysis._sweep.scores import Cells, Scores
-from postgame.analysis._sweep.significance import NO_VARIATION, POWER, Omnibus
+from postgame.analysis._sweep.significance import NO_VARIATION, Omnibus
 from postgame.analysis._sweep.verdict import Verdict, figure
 from postgame.store.spaces import Array
 

@@ -14,10 +14,13 @@ from postgame.analysis._sweep import labels
 from postgame.analysis._sweep.log import Log, Spans, counted, listed
 from postgame.analysis._sweep.options import Fields
 from postgame.analysis._sweep.sheet import MAX_PREAMBLE, Sheet, decoding, find_header, read_rows
+from postgame.analysis._sweep.unused import unused_settings
 from postgame.errors import InputError
 from postgame.store.spaces import Array
 
 MAX_RUNS = 20_000
+_MAX_OTHERS = 12
+"""How many columns without a role are read, to see whether they tell runs apart."""
 
 BLOCKS = ("game", "env_id", "env", "environment", "env_name", "task")
 _METRICS = (
@@ -46,6 +49,7 @@ class _Roles:
     step: str | None
     episode: str | None
     status: str | None
+    others: tuple[str, ...]
 
     @classmethod
     def among(cls, names: list[str], fields: Fields, where: str) -> _Roles:
@@ -80,11 +84,12 @@ class _Roles:
                 f"{where}: pass --metric to name the column that holds the scores. The columns "
                 f"are {listed(filter(None, names))}."
             )
-        return cls(factor, metric, **rest)
+        spare = dict.fromkeys(name for name in others if name != metric)
+        return cls(factor, metric, **rest, others=tuple(spare)[:_MAX_OTHERS])
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, astuple(self))))
+        return list(dict.fromkeys(filter(None, [*astuple(self)[:-1], *self.others])))
 
 
 def read_csv(stream: IO[str], name: str, fields: Fields, cautions: list[str]) -> list[Log]:
@@ -130,7 +135,9 @@ def _logs(sheet: Sheet, roles: _Roles, fields: Fields, cautions: list[str]) -> l
     stopped = _stopped(sheet, roles)
     seeds = sheet.labels(roles.seed) if roles.seed else None
     logs, repeats = [], []
-    for level, block, run, rows in _runs(sheet, roles, by_row=fields.run == "row"):
+    runs = list(_runs(sheet, roles, by_row=fields.run == "row"))
+    cautions += unused_settings(sheet, roles.others, runs)
+    for level, block, run, rows in runs:
         ordered, repeated = numbers.order(rows)
         repeats += repeated
         values, spans = numbers.values[ordered], numbers.spans(ordered)
@@ -221,6 +228,8 @@ def _runs(sheet: Sheet, roles: _Roles, *, by_row: bool) -> Iterator[tuple[str, s
     merged: dict[tuple[object, ...], list[int]] = {}
     for i, key in enumerate(groups.drop("row").iter_rows()):
         numbers = [labels.number_of(label, sheet.usual_mark) for label in key]
+        if numbers[2] is not None and not numbers[2].is_integer():
+            numbers[2] = None  # Runs 1.1 and 1.10 are two.
         same = (labels.spelling(k) if n is None else n for k, n in zip(key, numbers, strict=True))
         merged.setdefault((*same, key[2] if len(key[2]) > 9 else None), []).append(i)
     for members in merged.values():

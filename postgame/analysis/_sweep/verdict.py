@@ -16,8 +16,8 @@ from postgame.analysis._sweep.design import Design
 from postgame.analysis._sweep.estimates import variance
 from postgame.analysis._sweep.log import counted, listed
 from postgame.analysis._sweep.options import Procedure
+from postgame.analysis._sweep.power import POWER
 from postgame.analysis._sweep.scores import Cells
-from postgame.analysis._sweep.significance import POWER
 
 ADEQUATE, WORSE, UNDECIDED, NOT_REACHED = "adequate", "worse", "undecided", "not reached"
 

@@ -220,7 +220,7 @@ class _Figures:
             color=self._colour(),
         )
         band = base.mark_area(opacity=0.08).encode(y="low:Q", y2="high")
-        line = base.mark_line().encode(
+        line = base.mark_line(point=result.curves["x"].n_unique() == 1).encode(
             y=alt.Y("value:Q", title=None, scale=alt.Scale(zero=False)),
             tooltip=theme.tooltip("level", x="At", value="Mean", low="Q1", high="Q3"),
         )

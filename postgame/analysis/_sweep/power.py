@@ -1,0 +1,73 @@
+"""By how many standard deviations one level must differ for a test to notice, with `POWER`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from scipy import optimize, stats
+
+from postgame.store.spaces import Array
+
+POWER = 0.8
+_SIMULATED_NUMBERS = 200_000
+_SEPARATED = 12.0
+"""A shift that puts a level's ranks above all others. A larger one changes nothing."""
+
+
+@cache
+def for_anova(k: int, n: int, alpha: float) -> float:
+    """For ``n`` runs at ``k`` levels."""
+    critical = stats.f.isf(alpha, k - 1, n - k)
+
+    def shortfall(noncentrality: float) -> float:
+        return float(stats.ncf.sf(critical, k - 1, n - k, noncentrality)) - POWER
+
+    noncentrality = optimize.brentq(shortfall, 1e-6, 10 * k * (critical + 10))
+    return math.sqrt(noncentrality * k * k / (n * (k - 1)))
+
+
+@cache
+def for_kruskal(sizes: tuple[int, ...], alpha: float) -> float | None:
+    """For levels of these sizes, of which the smallest is shifted. None if no shift is enough."""
+    levels, n = np.repeat(np.arange(len(sizes)), sizes), sum(sizes)
+
+    def rejects(scores: Array) -> Array:
+        sums = np.add.reduceat(_centred_ranks(scores), np.cumsum([0, *sizes[:-1]]), axis=-1)
+        statistic = 12 / (n * (n + 1)) * (sums**2 / sizes).sum(axis=-1)
+        return np.asarray(statistic > stats.chi2.isf(alpha, len(sizes) - 1))
+
+    return _simulated(rejects, levels == np.argmin(sizes))
+
+
+@cache
+def for_friedman(n: int, k: int, alpha: float) -> float | None:
+    """For ``n`` games at ``k`` levels, or the sign test at two. None if no shift is enough."""
+
+    def rejects(scores: Array) -> Array:
+        sums = _centred_ranks(scores).sum(axis=1)
+        if k == 2:
+            return np.asarray(2 * stats.binom.cdf(n / 2 + sums.min(axis=-1), n, 0.5) < alpha)
+        statistic = 12 / (n * k * (k + 1)) * (sums**2).sum(axis=-1)
+        return np.asarray(statistic > stats.chi2.isf(alpha, k - 1))
+
+    return _simulated(rejects, np.tile(np.arange(k) == 0, (n, 1)))
+
+
+def _centred_ranks(scores: Array) -> Array:
+    return np.asarray(scores.argsort().argsort() - (scores.shape[-1] - 1) / 2)
+
+
+def _simulated(rejects: Callable[[Array], Array], shifted: Array) -> float | None:
+    """A test of ranks has a ceiling on its power that no formula for means shows."""
+    n_sweeps = min(max(_SIMULATED_NUMBERS // shifted.size, 100), 4000)
+    noise = np.random.default_rng(0).normal(size=(n_sweeps, *shifted.shape))
+
+    def shortfall(shift: float) -> float:
+        return float(rejects(noise + shift * shifted).mean()) - POWER
+
+    if not shortfall(0) < 0 < shortfall(_SEPARATED):
+        return None
+    return float(optimize.brentq(shortfall, 0, _SEPARATED, rtol=0.01))
