@@ -31,6 +31,7 @@ Moment: TypeAlias = str | tuple[Run | str | os.PathLike[str], int | str]
 _N_STATES, _N_FRAMES, _MAX_STATES = 8000, 1000, 1_000_000
 _N_SHAP_STATES, _SHAP_EVALUATIONS = 200, 1_500_000
 _N_WORST, _N_HEATMAPS, _N_BACKGROUND_FRAMES = 10, 4, 32
+_N_SPELLED = 4
 _NOTABLE = 0.1
 
 
@@ -47,8 +48,9 @@ class DiffResult(Result):
     rules
         ``rule, coverage, precision, base_rate``: where they disagree. None for frames.
     states
-        ``rank, side, state, distance, action_a, action_b, observation``: where they disagree most.
-        ``state`` is a row of the run on that ``side``.
+        ``rank, side, state, distance, action_a, action_b, features, observation``: where they
+        disagree most. ``state`` is a row of the run on that ``side``, and ``features`` spells out
+        its most important values.
     sentences
         The same in words.
     """
@@ -66,6 +68,11 @@ class DiffResult(Result):
     @property
     def sentences(self) -> tuple[str, ...]:
         return tuple(_sentences(self))
+
+    @property
+    def _shown_states(self) -> pl.DataFrame:
+        frames = self.rules is None
+        return self.states.drop("observation", *(["features"] if frames else []))
 
     def tables(self) -> dict[str, pl.DataFrame]:
         own = {name: getattr(self, name) for name in ("summary", "importance", "rules", "states")}
@@ -143,6 +150,10 @@ def diff(
             "distance": distance[worst],
             "action_a": _action_names(policies[0], actions[0][worst]),
             "action_b": _action_names(policies[1], actions[1][worst]),
+            "features": pl.Series(
+                _spelled(features, worst, importance) if tabular else [""] * len(worst),
+                dtype=pl.String,
+            ),
             "observation": pl.Series(
                 features.matrix[worst].tolist() if tabular else [None] * len(worst),
                 dtype=pl.List(pl.Float64),
@@ -179,6 +190,10 @@ def _check_comparable(a: Run, b: Run) -> None:
                 f"The runs differ in their {part.replace('_', ' ')}: {spaces[0]} and {spaces[1]}. "
                 "Compare runs of one environment."
             )
+    if not np.allclose(a.signature.action_space.bounds, b.signature.action_space.bounds):
+        raise InputError(
+            "The runs' actions have different bounds. Compare runs of one environment."
+        )
     names = a.signature.feature_names, b.signature.feature_names
     if None not in names and names[0] != names[1]:
         raise InputError(
@@ -256,6 +271,19 @@ def _worst(distance: Array, episodes: Array) -> Array:
     return order[np.sort(np.unique(episodes[order], return_index=True)[1])[:_N_WORST]]
 
 
+def _spelled(features: Features, rows: Array, importance: pl.DataFrame | None) -> list[str]:
+    sizes = (
+        np.zeros(len(features.names))
+        if importance is None
+        else importance["a", "b"].max_horizontal().to_numpy()
+    )
+    shown = np.argsort(-sizes, kind="stable")[:_N_SPELLED]
+    return [
+        ", ".join(f"{features.names[j]} = {state[j]:.3g}" for j in shown)
+        for state in features.matrix[rows]
+    ]
+
+
 def _action_names(policy: Policy, actions: Array) -> pl.Series:
     signature = policy.signature
     if signature.action_space.kind == "discrete":
@@ -313,20 +341,7 @@ def _sentences(result: DiffResult) -> Iterator[str]:
             f"{measures['distance_in_ranges']['value']:.1%} of the range."
         )
     if result.importance is not None:
-        change = pl.col("change")
-        moved = result.importance.filter(
-            change.abs() > _NOTABLE * pl.max_horizontal("a", "b").max(),
-            (pl.col("low") * pl.col("high") > 0).fill_null(True),
-        ).sort(change.abs(), descending=True)
-        for verb, rows in (
-            ("gained", moved.filter(change > 0)),
-            ("lost", moved.filter(change < 0)),
-        ):
-            if len(rows):
-                parts = (f"{name} ({a:.2g} to {b:.2g})" for name, a, b, *_ in rows.iter_rows())
-                yield f"{listed(parts)} {verb} importance (SHAP, on the same states)."
-        if not len(moved):
-            yield "No feature's importance changed notably."
+        yield from _shifts(result.importance)
     if result.rules is not None and 0 < share["value"] < 1:
         for rule, coverage, precision, _ in result.rules.head(1).iter_rows():
             yield (
@@ -335,3 +350,26 @@ def _sentences(result: DiffResult) -> Iterator[str]:
             )
         if not len(result.rules):
             yield "No short rule says where they disagree."
+
+
+def _shifts(importance: pl.DataFrame) -> Iterator[str]:
+    change = pl.col("change")
+    moved = importance.filter(
+        change.abs() > _NOTABLE * pl.max_horizontal("a", "b").max(),
+        (pl.col("low") * pl.col("high") > 0).fill_null(True),
+    ).sort(change.abs(), descending=True)
+    if not len(moved):
+        yield "No feature's importance changed notably."
+        return
+    sizes = importance["a", "b"].to_numpy()
+    totals = sizes.sum(axis=0)
+    if totals.all() and np.abs(np.diff(sizes / totals)).max() <= _NOTABLE * (sizes / totals).max():
+        yield (
+            f"Importance is {totals[1] / totals[0]:.2g} times as large overall, and no feature's "
+            "share of it changed notably."
+        )
+        return
+    for verb, rows in (("gained", moved.filter(change > 0)), ("lost", moved.filter(change < 0))):
+        if len(rows):
+            parts = (f"{name} ({a:.2g} to {b:.2g})" for name, a, b, *_ in rows.iter_rows())
+            yield f"{listed(parts)} {verb} importance (SHAP, on the same states)."

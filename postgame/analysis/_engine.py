@@ -97,11 +97,16 @@ class Engine:
 
 
 def contrast(policy: Policy) -> Array | None:
-    """The (output, output) matrix that takes out the mean of rival Q-values or logits.
+    """The (output, output) matrix that puts outputs on one footing, if they need one.
 
-    Raising all of them together changes no choice. Other heads have no such matrix.
+    It takes out the mean of rival Q-values or logits, since raising all of them together changes
+    no choice. It stretches continuous actions to the widest one's range.
     """
     space = policy.signature.action_space
+    if policy.head == "action" and space.kind == "box":
+        ranges = np.ravel(space.bounds[1].astype(np.float64) - space.bounds[0])
+        uneven = np.isfinite(ranges).all() and 0 < ranges.min() < ranges.max()
+        return np.diag(ranges.max() / ranges) if uneven else None
     if policy.head not in ("q_values", "logits") or space.kind not in (
         "discrete",
         "multi_discrete",

@@ -42,7 +42,7 @@ def command(a: str, b: str, out: str | None, **options: Any) -> None:
     shown = {
         "Importance (mean absolute SHAP value)": result.importance,
         "Where they disagree (on held-out episodes)": result.rules,
-        "States of greatest disagreement": result.states.drop("observation"),
+        "States of greatest disagreement": result._shown_states,
     }
     for title, table in shown.items():
         if table is not None and len(table):

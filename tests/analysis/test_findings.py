@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from postgame import Recorder, analysis, open_run
-from tests.builders import record_run
+from tests.builders import record_module, record_run
 from tests.commands import fails, succeeds
+from tests.policy.networks import normal
 
 FEATURES = ["speed", "angle", "height", "colour"]
 N_STEPS, EVERY, LENGTH = 4000, 1000, 20
@@ -187,3 +188,69 @@ def test_a_tree_that_fits_is_among_the_findings(tmp_path):
     summary = analysis.analyze(path, out=tmp_path / "out", methods=["surrogate"], settings=settings)
     (text,) = summary.findings.filter(kind="surrogate")["text"]
     assert text.endswith(", is faithful.")
+
+
+def test_a_feature_that_is_dropped_is_named(tmp_path):
+    findings, _ = analysed(tmp_path, lambda step: [1, 0.8 * (step < 2000), 0.3, 0])
+    assert named(findings, "faded") == [("angle", 2000)]
+
+
+def test_q_values_that_only_grow_are_no_change_of_features(tmp_path):
+    findings, _ = analysed(tmp_path, lambda step: np.array([1, 0.9, 0.3, 0]) * 10 ** (step >= 2000))
+    assert not {"takeover", "faded"} & set(findings["kind"])
+    said = analysis.diff(*((tmp_path / "run.zarr", step) for step in ("first", "last"))).sentences
+    assert "Importance is 10 times as large overall" in said[1]
+
+
+def test_a_diff_finds_a_rule_for_a_switch_and_shows_the_states(tmp_path):
+    path = plant(tmp_path / "run.zarr", lambda step: [step < 2000, step >= 2000, 0, 0])
+    result = analysis.diff((path, "first"), (path, "last"))
+    assert result.rules["precision"].min() > 0.9
+    assert result.rules["coverage"].sum() > 0.9
+    assert f"speed = {result.states['observation'][0][0]:.3g}" in result.states["features"][0]
+
+
+def steering(path, high):
+    weights = torch.tensor([[30.0, 0], [0, 0.3], [0, 0]])
+    space = gym.spaces.Box(-np.float32(high), np.float32(high))
+    heads = {"action": lambda x: x @ weights}
+    return record_module(path, heads, normal(500, (3,)), action_space=space)
+
+
+def test_actions_of_different_ranges_count_alike(tmp_path):
+    path = steering(tmp_path / "a.zarr", [100, 1])
+    analysis.analyze(path, out=tmp_path / "out", methods=["pdp", "ale", "shap"], checkpoints="last")
+    overall = analysis.load_results(tmp_path / "out")["overall_importance"]
+    for rows in overall.partition_by("method"):
+        assert rows["importance"][1] == pytest.approx(rows["importance"][0], rel=0.3)
+    assert "different bounds" in fails("diff", path, steering(tmp_path / "b.zarr", [100, 5]))
+
+
+def test_a_rare_feature_and_a_single_action_are_warned_of(tmp_path):
+    def flag(x, step):
+        x[:, :3], x[:, 3] = np.abs(x[:, :3]), 0
+        x[0, 3] = step == N_STEPS - LENGTH
+        return x
+
+    path = plant(tmp_path / "run.zarr", lambda step: [1, 1, 0, 50], change=flag)
+    options = {"methods": ["shap", "moments"], "settings": SETTINGS, "checkpoints": "last"}
+    said = " ".join(analysis.analyze(path, out=tmp_path / "out", **options).findings["text"])
+    assert "miss the rare changes of colour" in said
+    assert "right is the best action in 100%" in said
+
+
+def test_a_slight_dip_of_a_flat_curve_is_no_collapse(tmp_path):
+    path = plant(
+        tmp_path / "run.zarr", lambda step: [1] * 4, reward=lambda step: 500 - (step > 2000)
+    )
+    summary = analysis.analyze(path, out=tmp_path / "out", methods=["ale"], checkpoints="last")
+    assert not named(summary.findings, "collapse")
+
+
+def test_seeds_that_end_unevenly_are_compared_at_their_ends(tmp_path):
+    for seed in range(2):
+        config = {"seed": seed, "log_dir": f"logs/{seed}"}
+        record_run(tmp_path / f"runs/{seed}.zarr", n_steps=500 + 7 * seed, config=config)
+    analysis.analyze(tmp_path / "runs", out=tmp_path / "out", methods=["ale"], checkpoints="last")
+    agreement = analysis.load_results(tmp_path / "out")["seed_agreement"]
+    assert agreement["step", "n_runs"].rows() == [(500, 2)]

@@ -198,7 +198,7 @@ _BUILT_IN_TABLE = re.compile(
         [
             *RESERVED_TABLES,
             "(overall_|fixed_)?importance|evidence|deciles|ice|ale|shap|pdp(_pair)?|change",
-            "deletion|off_data|blinding|moments|moment_(frames|heatmaps)|episode_(view|shap)",
+            "choices|deletion|off_data|blinding|moments|moment_(frames|heatmaps)|episode_(view|shap)",
             r"(deep_shap|ipdp|surrogate|replay)(_\w+)?",
         ]
     )

@@ -84,7 +84,7 @@ class Explanation:
             pictures = frames.grey(states)
             maps = frames.heatmaps(self.found.values[position], states.shape[1:])
             pixels = [_pixels("heatmap", maps)]
-            if self._contrast is not None:
+            if self._contrast is not None and self.policy.head != "action":
                 against_others = np.einsum("sohw,op->sphw", maps, self._contrast.astype(maps.dtype))
                 pixels.append(_pixels("advantage", against_others))
             height, width = map(np.array, pictures.shape[1:])

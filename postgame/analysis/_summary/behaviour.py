@@ -8,7 +8,7 @@ import polars as pl
 
 from postgame.analysis._summary.history import Finding, listed
 
-TABLES = ("deep_shap_outputs", "surrogate_tree")
+TABLES = ("deep_shap_outputs", "choices", "surrogate_tree")
 _ONE_ACTION, _RARE = 0.98, 0.05
 _TREES = {"linear": "linear model tree", "cart": "CART tree"}
 _LAST = pl.col("step") == pl.col("step").max()
@@ -16,8 +16,8 @@ _LAST = pl.col("step") == pl.col("step").max()
 
 def behaviour(tables: Mapping[str, pl.DataFrame]) -> Iterator[Finding]:
     """Findings from one run's rows of `TABLES`."""
-    if "deep_shap_outputs" in tables:
-        yield from _choices(tables["deep_shap_outputs"].drop_nulls("chosen").filter(_LAST))
+    for name in [name for name in ("choices", "deep_shap_outputs") if name in tables][:1]:
+        yield from _choices(tables[name].drop_nulls("chosen").filter(_LAST))
     if "surrogate_tree" in tables:
         trees = tables["surrogate_tree"].filter(_LAST).unique("kind", maintain_order=True)
         for kind, n_leaves, verdict, step in trees["kind", "n_leaves", "verdict", "step"].rows():

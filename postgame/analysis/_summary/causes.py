@@ -13,6 +13,8 @@ _MOST_DRIFTS = 2
 _COLLAPSE = 1 / 3
 """A collapse gives up at least this share of the learning curve's span."""
 _COLLAPSE_Z = 5
+_LEAST_FALL = 0.05
+"""And this share of its height, for a curve so flat that any dip is its whole span."""
 
 
 def drifts(change: pl.DataFrame) -> Iterator[Finding]:
@@ -59,7 +61,8 @@ def collapse(curve: pl.DataFrame, history: History | None, source: str) -> Itera
     squared_error = np.maximum(variance, variance.mean()) / n
     falls = np.triu(value[:, None] - value)
     noise = _COLLAPSE_Z * np.sqrt(squared_error[:, None] + squared_error)
-    falls[falls <= np.maximum(noise, _COLLAPSE * np.ptp(value))] = 0
+    least = max(_COLLAPSE * np.ptp(value), _LEAST_FALL * np.abs(value).max())
+    falls[falls <= np.maximum(noise, least)] = 0
     if not falls.any():
         return
     top, bottom = np.unravel_index(falls.argmax(), falls.shape)

@@ -54,7 +54,7 @@ def _of_run(tables: dict[str, pl.DataFrame]) -> Iterator[Finding]:
         }
         if histories:
             source, history = next(iter(histories.items()))
-            events = takeovers(history, source)
+            events = takeovers(history, source, scale_free=head == "q_values")
             if len(tables.get("change", ())):
                 events += causes.drifts(tables["change"])
             yield from events or causes.stability(list(histories.values()))

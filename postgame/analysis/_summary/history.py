@@ -51,6 +51,13 @@ class History:
         margins[rows, columns] = table.select(margin).to_series().to_numpy()
         return cls(steps.tolist(), features, values, margins)
 
+    @property
+    def shares(self) -> History:
+        """The same, as shares of each step's total."""
+        totals = self.value.sum(axis=1, keepdims=True)
+        totals[totals == 0] = 1
+        return History(self.steps, self.features, self.value / totals, self.margin / totals)
+
     def moved(self, earlier: int, later: int) -> Array:
         """Each feature's change between two positions, or 0 where it is small or may be chance."""
         change = self.value[later] - self.value[earlier]

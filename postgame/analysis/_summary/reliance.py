@@ -13,6 +13,7 @@ _RELIED_ON = 0.5
 """A feature is relied on from this share of the largest importance."""
 _IGNORED = 0.03
 _DOMINANT = 0.9
+_FADED = 0.25
 _CLEAR_LEAD = 1.25
 _MOST_TAKEOVERS = 3
 
@@ -50,17 +51,21 @@ def reliance(rows: pl.DataFrame, method: str, subject: str) -> Iterator[Finding]
         yield Finding("warning", text, step)
     if constant:
         text = (
-            f"{listed(constant)} never varied in these states, so nothing shows any effect there."
+            f"{listed(constant)} did not vary in the states that {method} explained, so no effect "
+            "could show."
         )
         yield Finding("constant", text, step, constant[0])
 
 
-def takeovers(history: History, source: str) -> list[Finding]:
-    """Changes of the leading feature, and the rise of the others that the last policy relies on."""
+def takeovers(history: History, source: str, *, scale_free: bool) -> list[Finding]:
+    """Changes of the leading feature, and the rise and fall of others.
+
+    ``scale_free`` is for Q-values, which can all grow without changing a choice.
+    """
     value, steps, names = history.value, history.steps, history.features
     if len(names) < 2:
         return []
-    found, leader, led_at = [], None, 0
+    found, former, leader, led_at = [], set(), None, 0
     for t, (second, first) in enumerate(np.argsort(value, axis=1)[:, -2:]):
         # An untrained network has a leader too, but hardly responds to it.
         if value[t, first] <= max(_CLEAR_LEAD * value[t, second], NOTABLE * value[-1].max()):
@@ -75,17 +80,48 @@ def takeovers(history: History, source: str) -> list[Finding]:
                 f"step {steps[at]:,} ({source})."
             )
             found.append(Finding("takeover", text, steps[at], names[first]))
+            former.add(names[leader])
         leader, led_at = first, t
     found = found[-_MOST_TAKEOVERS:]
+    named = {finding.feature for finding in found}
+    found += (
+        f
+        for f in _rises(history.shares if scale_free else history, source)
+        if f.feature not in named
+    )
+    found += (f for f in _falls(history, source) if f.feature not in former)
+    return sorted(found, key=lambda finding: finding.step or 0)
 
+
+def _rises(history: History, source: str) -> Iterator[Finding]:
+    value, steps, names = history.value, history.steps, history.features
     risen = (history.moved(0, -1) > 0) & (value[-1] >= _RELIED_ON * value[-1].max())
     for i in [i for i in np.argsort(-value[-1]) if risen[i]][:_MOST_TAKEOVERS]:
         below = np.flatnonzero(value[:, i] < value[-1, i] / 2)
-        if len(below) and all(finding.feature != names[i] for finding in found):
+        if len(below):
             step = steps[below[-1] + 1]
             text = (
                 f"{names[i]} has mattered since step {step:,}: from there on it keeps at least "
                 f"half of its last importance ({source})."
             )
-            found.append(Finding("takeover", text, step, names[i]))
-    return sorted(found, key=lambda finding: finding.step or 0)
+            yield Finding("takeover", text, step, names[i])
+
+
+def _falls(history: History, source: str) -> Iterator[Finding]:
+    """Features that a trained policy once relied on, and that the last one has all but dropped."""
+    value, shares = history.value, history.shares.value
+    trained = value.max(axis=1, keepdims=True) > NOTABLE * value[-1].max()
+    held = shares * (trained & (value >= _RELIED_ON * value.max(axis=1, keepdims=True)))
+    peaks = held.max(axis=0)
+    dropped = [
+        i
+        for i in np.argsort(-peaks)
+        if shares[-1, i] < _FADED * peaks[i] and history.moved(held[:, i].argmax(), -1)[i] < 0
+    ]
+    for i in dropped[:_MOST_TAKEOVERS]:
+        step = history.steps[np.flatnonzero(shares[:, i] >= peaks[i] / 2)[-1] + 1]
+        text = (
+            f"{history.features[i]} faded at step {step:,}: its share of importance went from "
+            f"{peaks[i]:.0%} at its height to {shares[-1, i]:.0%} at the end ({source})."
+        )
+        yield Finding("faded", text, step, history.features[i])

@@ -10,8 +10,9 @@ from typing import Any
 import polars as pl
 
 _SEED = re.compile(r"(\w+_)?seed", re.IGNORECASE)
-_LABELS = frozenset({"run_name", "run_id", "tensorboard_log"})
+_LABELS = re.compile(r"run_(name|id)|tensorboard_log|\w*(_|log)(dir|folder)|(log|save|out\w*)_path")
 """Keys that name a run, often with its seed or the time in them, and do not shape it."""
+_SAME_MOMENT = 0.05
 
 
 def with_groups(runs: pl.DataFrame) -> pl.DataFrame:
@@ -20,7 +21,7 @@ def with_groups(runs: pl.DataFrame) -> pl.DataFrame:
     for name, env, text in runs.select("run", "env", "config").iter_rows():
         config: dict[str, Any] = json.loads(text)
         if any(_SEED.fullmatch(key) for key in config):
-            kept = (key for key in config if not _SEED.fullmatch(key) and key not in _LABELS)
+            kept = (key for key in config if not (_SEED.fullmatch(key) or _LABELS.fullmatch(key)))
             settings[name] = {"": env or "seeds"} | {
                 key: f"{key}={json.dumps(config[key], ensure_ascii=False)}" for key in kept
             }
@@ -35,12 +36,27 @@ def with_groups(runs: pl.DataFrame) -> pl.DataFrame:
     return runs.with_columns(group=pl.Series([labels.get(run, run) for run in runs["run"]]))
 
 
+def _aligned(importance: pl.DataFrame) -> pl.DataFrame:
+    """Move checkpoints to the nearby steps of their group's first run, as seeds end unevenly."""
+    own = importance.select("group", "run", "step").unique().sort("step")
+    targets = own.filter(pl.col("run") == pl.col("run").min().over("group"))
+    targets = targets.select("group", "step", target="step")
+    gap = (pl.col("step") - pl.col("target")).abs()
+    nearest = own.join_asof(
+        targets, on="step", by="group", strategy="nearest", check_sortedness=False
+    )
+    closest = gap.rank("ordinal").over("run", "target") == 1
+    moves = nearest.filter(closest, gap <= _SAME_MOMENT * pl.col("target"))
+    moved = importance.join(moves, ["group", "run", "step"], "left", maintain_order="left")
+    return moved.with_columns(step=pl.coalesce("target", "step")).drop("target")
+
+
 def seed_tables(importance: pl.DataFrame, runs: pl.DataFrame) -> dict[str, pl.DataFrame]:
     """The mean and range of importance over seeds, and Kendall's W of their rankings."""
     moment = ["group", "head", "method", "step"]
     value = pl.col("importance")
     features = (
-        importance.join(runs.select("run", "group"), on="run", maintain_order="left")
+        _aligned(importance.join(runs.select("run", "group"), on="run", maintain_order="left"))
         .with_columns(rank=value.rank().over("run", *moment))
         .with_columns(rank=pl.col("rank") - pl.col("rank").mean().over("run", *moment))
         .group_by(*moment, "feature", maintain_order=True)

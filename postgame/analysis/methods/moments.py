@@ -21,6 +21,8 @@ from postgame.analysis._tidy import tidy
 if TYPE_CHECKING:
     from postgame import Policy, Run
 
+_N_CHOICES = 1000
+
 
 @method(version=1, scope="final", suits=lambda run: has_tabular_states(run) or has_frames(run))
 def moments(
@@ -48,6 +50,13 @@ def moments(
     shown = stretches(run, [typical, *(moment.state for moment in found)], n_steps, window.stop)
     rows = shown["state"].to_numpy()
     tables = {"moments": moments_table(found, shown)}
+    actions = policy.signature.action_space
+    if actions.kind == "discrete" and policy.head not in ("value", "critic"):
+        some = sample_rows(window, _N_CHOICES, seed)
+        chosen = policy.act(run.observations[some]).ravel() - int(actions.bounds[0])
+        names = policy.signature.actions
+        shares = np.bincount(chosen, minlength=len(names)) / len(some)
+        tables["choices"] = tidy({"output": names}, chosen=shares)
     if has_frames(run):
         marked = np.unique([typical, *(moment.state for moment in found)])
         maps = explain_rows(policy, run, Experience(marked, background, "moments")).heatmap_tables()

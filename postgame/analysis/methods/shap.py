@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -9,6 +10,7 @@ import polars as pl
 from postgame.analysis._features import has_tabular_states
 from postgame.analysis._method import method
 from postgame.analysis._recorded import recorded_features, sample_rows, some_of
+from postgame.errors import PostgameWarning
 
 if TYPE_CHECKING:
     from postgame import Policy, Run
@@ -35,9 +37,19 @@ def shap(
     from postgame.analysis._engine import Engine
     from postgame.analysis._off_data import off_data
     from postgame.analysis._shap import affordable_background, shapley
+    from postgame.analysis._summary.history import listed
 
     engine, table = Engine(policy), recorded_features(policy, run, steps, states)
     sample, episodes = some_of(table, episodes, n_states, seed)
+    rare = sample.constant & ~table.constant
+    if rare.any():
+        warnings.warn(
+            f"SHAP's {len(sample)} states miss the rare changes of "
+            f"{listed(name for name, missed in zip(table.names, rare, strict=True) if missed)}, "
+            "so its zero there means nothing. Read ALE, or raise shap.n_states.",
+            PostgameWarning,
+            stacklevel=1,
+        )
     if n_background is None:
         background = affordable_background(sample, _EVALUATIONS_PER_STATE * len(sample))
     else:

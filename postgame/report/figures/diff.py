@@ -33,7 +33,7 @@ def diff_panels(result: DiffResult) -> list[Panel]:
     if result._heatmaps:
         found.append(_heatmaps(result))
     summary = result.summary.select(pl.col("measure").replace(_MEASURES), "value", "low", "high")
-    states = result.states.drop("observation")
+    states = result._shown_states
     tables = {
         "summary": ("How often and how far", "With 95% intervals over episodes.", summary),
         "rules": (
