@@ -14,6 +14,7 @@ _FINDINGS = {
     "ignores": ("Ignores", None, importance.RANKING),
     "constant": ("Constant", None, importance.RANKING),
     "takeover": ("Took over", None, importance.OVER_TRAINING),
+    "faded": ("Faded", None, importance.OVER_TRAINING),
     "stable": ("Stable", "good", importance.OVER_TRAINING),
     "drift": ("Drift", None, importance.CHANGE),
     "collapse": ("Collapse", "failed", training.LEARNING_CURVE),
