@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from postgame import Recorder, analysis, open_run
+from postgame.analysis._summary.causes import drifts
 from tests.builders import record_module, record_run
 from tests.commands import fails, succeeds
 from tests.policy.networks import normal
@@ -254,3 +255,12 @@ def test_seeds_that_end_unevenly_are_compared_at_their_ends(tmp_path):
     analysis.analyze(tmp_path / "runs", out=tmp_path / "out", methods=["ale"], checkpoints="last")
     agreement = analysis.load_results(tmp_path / "out")["seed_agreement"]
     assert agreement["step", "n_runs"].rows() == [(500, 2)]
+
+
+@pytest.mark.parametrize(("policy_part", "n_found"), [([0.0, 0, 0], 1), ([1.0, 0, -1], 0)])
+def test_a_policy_that_changed_and_changed_back_is_not_called_unchanged(policy_part, n_found):
+    change = pl.DataFrame(
+        {"previous_step": [0, 1, 2], "step": [1, 2, 3], "policy_part": policy_part}
+    ).with_columns(feature=pl.lit("a"), before=1.0, after=1.0, states_part=pl.Series([0.0, 1, 0]))
+    change = change.with_columns(policy_part_high="policy_part", states_part_high="states_part")
+    assert len(list(drifts(change))) == n_found

@@ -26,7 +26,9 @@ def drifts(change: pl.DataFrame) -> Iterator[Finding]:
     margin = 1.5 * np.hypot(states.margin[:2].max(axis=0), states.margin)
     least = NOTABLE * np.max(change.select("before", "after").to_numpy())
     sizes = np.abs(by_states)
-    sizes[(sizes <= np.maximum(margin, least)) | (sizes < 2 * np.abs(by_policy))] = 0
+    # A policy that took a feature up and dropped it again did change, though its parts sum to 0.
+    furthest = np.maximum.accumulate(np.abs(by_policy), axis=0)
+    sizes[(sizes <= np.maximum(margin, least)) | (sizes < 2 * furthest)] = 0
     first = change["previous_step"].to_numpy().min()
     for i in np.argsort(-sizes.max(axis=0))[:_MOST_DRIFTS]:
         if sizes[:, i].any():

@@ -47,7 +47,10 @@ def overview(run: Run) -> dict[str, pl.DataFrame]:
         "value_label": run.units.value_label,
     }
     curves = [_binned("return", episodes.select(step="end", value="return"))]
-    if (episodes["score"] != episodes["return"]).any():
+    # Monitors round their scores, and vector environments their rewards.
+    if (
+        (episodes["score"] - episodes["return"]).abs() > 1e-5 * (1 + episodes["score"].abs())
+    ).any():
         curves.append(_binned("score", episodes.select(step="end", value="score")))
     evaluations = run.evaluations.select("step", value="return")
     curves.append(_means("evaluation", evaluations.with_columns(bin="step")))
