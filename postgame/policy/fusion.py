@@ -130,8 +130,9 @@ def _linear(
     if torch.backends.mkldnn.is_available() and n_out >= _NARROW:
         if activation.name not in ("none", "relu"):
             min_numbers = _WORTH_EXPONENTIALS * n_in / n_out
-        elif n_in >= 4 * _NARROW:
-            min_numbers = _WORTH_PRODUCTS / max(n_out, 128)
+        else:
+            # With few inputs, writing the outputs is the work, as if there were 64.
+            min_numbers = _WORTH_PRODUCTS / max(n_out, 128) * min(1, n_in / 64)
 
     @cache
     def packed() -> Any:

@@ -32,7 +32,7 @@ MAX_CHECK_SECONDS = 60.0
 
 _SLOW = 32
 """How many multiply-adds of a matrix product take as long as one number of any other operator."""
-_TILE_NUMBERS = 2**19
+_TILE_NUMBERS = 2**18
 _TILE_TOTAL = 2**25
 _META = torch.device("meta")
 
