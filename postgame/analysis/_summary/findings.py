@@ -10,7 +10,7 @@ import polars as pl
 
 from postgame.analysis._summary import behaviour, causes, caveats
 from postgame.analysis._summary.history import Finding, History, best_method
-from postgame.analysis._summary.reliance import reliance, takeovers
+from postgame.analysis._summary.reliance import near_the_data, reliance, takeovers
 from postgame.store.signature import HEADS
 
 _SCHEMA = {
@@ -45,7 +45,11 @@ def _of_run(tables: dict[str, pl.DataFrame]) -> Iterator[Finding]:
         tables = tables | {name: tables[name].filter(head=head) for name in narrowed}
         own, fixed = (best_method(tables["importance"].filter(states=s)) for s in ("own", "fixed"))
         if own is not None:
-            yield from reliance(own[1], own[0], _SUBJECTS.get(head, "the policy"))
+            found = list(reliance(own[1], own[0], _SUBJECTS.get(head, "the policy")))
+            if "off_data" in tables:
+                rows = tables["importance"].filter(states="own")
+                found[1:1] = near_the_data(rows, tables["off_data"])
+            yield from found
         # On fixed states only the policy can move importance, so those come first.
         histories = {
             f"{best[0]}, {where}": History.of(best[1])

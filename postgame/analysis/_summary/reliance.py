@@ -57,6 +57,25 @@ def reliance(rows: pl.DataFrame, method: str, subject: str) -> Iterator[Finding]
         yield Finding("constant", text, step, constant[0])
 
 
+def near_the_data(importance: pl.DataFrame, off_data: pl.DataFrame) -> Iterator[Finding]:
+    """ALE's main features, where SHAP's are others and come from states that never occur."""
+    step = importance.select(pl.col("step").max()).item()
+    shap, ale = (importance.filter(step=step, method=method) for method in ("shap", "ale"))
+    if off_data.filter("flagged", step=step).is_empty() or not len(shap) or len(ale) != len(shap):
+        return
+    value = pl.col("importance")
+    shap, ale = (
+        rows.with_columns(share=value / value.sum())
+        .filter(value > 0, value >= _RELIED_ON * value.max())
+        .sort("share", descending=True)
+        for rows in (shap, ale)
+    )
+    if len(ale) and set(ale["feature"]) != set(shap["feature"]):
+        parts = listed(f"{name} ({share:.0%})" for name, share in ale["feature", "share"].rows())
+        text = f"By ALE, which stays near the recorded states, it relies most on {parts}."
+        yield Finding("relies", text, step, ale["feature"][0])
+
+
 def takeovers(history: History, source: str, *, scale_free: bool) -> list[Finding]:
     """Changes of the leading feature, and the rise and fall of others.
 
