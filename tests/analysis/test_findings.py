@@ -269,9 +269,14 @@ def test_a_policy_that_changed_and_changed_back_is_not_called_unchanged(policy_p
 def test_ale_is_quoted_where_shap_credits_a_feature_only_off_the_data(tmp_path):
     states = np.random.default_rng(0).uniform(-1, 1, (1000, 3)).astype(np.float32)
     states[:, 1] = states[:, 0] + 0.01 * states[:, 1]
-    # On the recorded states, the second term is always 0.
-    heads = {"action": lambda x: x[:, 2:] + 9 * torch.relu((x[:, :1] - x[:, 1:2]).abs() - 0.5)}
-    path = record_module(tmp_path / "run.zarr", heads, states, feature_names=["a", "b", "c"])
+
+    def act(x):
+        gap = x[:, :1] - x[:, 1:2]  # On the recorded states, the clamp never bites.
+        return x[:, 2:] + 9 * (gap - gap.clamp(-0.5, 0.5))
+
+    path = record_module(
+        tmp_path / "run.zarr", {"action": act}, states, feature_names=["a", "b", "c"]
+    )
     options = {"methods": ["ale", "shap"], "checkpoints": "last", "settings": SETTINGS}
     findings = analysis.analyze(path, out=tmp_path / "out", **options).findings
     by_shap, by_ale = findings.filter(kind="relies")["feature"]
